@@ -14,31 +14,31 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from sparsewise.eager import never_compiled
 from sparsewise.kernels import kernels_for
 from sparsewise.kernels.formula import LOW_PRECISION
 
 _unshared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
-def as_gradient(rows: Tensor, values: Tensor, shape: torch.Size, *, hand_over: bool = False) -> Tensor:
-    """A coalesced tensor of ascending, distinct `rows`. With `hand_over`, the hook will not copy it again."""
+def as_gradient(indices: Tensor, values: Tensor, shape: torch.Size, *, hand_over: bool = False) -> Tensor:
+    """A coalesced tensor of ascending, distinct `indices`. With `hand_over`, the hook will not copy it."""
     if hand_over:
         _unshared.add(values.untyped_storage())
     return torch.sparse_coo_tensor(
-        rows.unsqueeze(0), values, shape, device=values.device, is_coalesced=True, check_invariants=False
+        indices, values, shape, device=values.device, is_coalesced=True, check_invariants=False
     )
 
 
 def _summed_copy(gradient: Tensor) -> Tensor:
     if gradient.sparse_dim() != 1 or gradient.requires_grad:
         return gradient.clone().coalesce()
-    values = gradient._values().contiguous()
-    shape = gradient.shape
-    rows, sums = kernels_for(values).sum_duplicates(gradient._indices()[0], values, shape[0])
+    values, shape = gradient._values().contiguous(), gradient.shape
+    rows, sums = kernels_for(values).sum_duplicates(gradient._indices(), values, shape[0])
     return as_gradient(rows, sums, shape)
 
 
-@torch._disable_dynamo  # a compiled training step would trace the kernels
+@never_compiled  # a compiled training step would trace the kernels
 def _take_over(parameter: Tensor) -> None:
     gradient = parameter.grad
     if gradient is None or not gradient.is_sparse:
@@ -52,7 +52,7 @@ def _take_over(parameter: Tensor) -> None:
         GradientGuard._by_parameter[id(parameter)].accumulate_for_torch()
 
 
-@torch._disable_dynamo
+@never_compiled
 def _join(parameter: Tensor, arriving: tuple[Tensor | None]) -> tuple[Tensor] | None:
     held, (new,) = parameter.grad, arriving
     if held is None or new is None or not (held.is_sparse and new.is_sparse):
@@ -95,7 +95,7 @@ def as_list(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [parameters] if isinstance(parameters, Tensor) else list(parameters)
 
 
-@torch._disable_dynamo
+@never_compiled
 def coalesce_grads_(parameters: Tensor | Iterable[Tensor]) -> None:
     """Replace each sparse gradient by a coalesced one that shares no memory. Dense ones stay as they are.
 
@@ -114,15 +114,15 @@ def coalesce_grads_(parameters: Tensor | Iterable[Tensor]) -> None:
 
 
 def rows_and_values(gradient: Tensor) -> tuple[Tensor, Tensor]:
-    """The ascending, distinct rows in any sparse COO gradient, checked to be in range, and their values."""
+    """Any sparse COO gradient's ascending, distinct rows, of shape (1, n) and in range, and their values."""
     indices, values = gradient._indices(), gradient._values()
     if gradient.sparse_dim() == 1:
-        rows, values = indices[0], values.contiguous()
+        values = values.contiguous()
         kernels = kernels_for(values)
-        if gradient.is_coalesced() and kernels.are_distinct_rows(rows, gradient.shape[0]):
-            return rows, values
-        return kernels.sum_duplicates(rows, values, gradient.shape[0])
+        if gradient.is_coalesced() and kernels.are_distinct_rows(indices, gradient.shape[0]):
+            return indices, values
+        return kernels.sum_duplicates(indices, values, gradient.shape[0])
     rows, places = indices[0].unique(return_inverse=True)
     kernels_for(values).are_distinct_rows(rows, gradient.shape[0])
     filled = values.new_zeros(len(rows), *gradient.shape[1:])
-    return rows, filled.index_put_((places, *indices[1:]), values, accumulate=True)
+    return rows[None], filled.index_put_((places, *indices[1:]), values, accumulate=True)

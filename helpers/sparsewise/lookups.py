@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from sparsewise.eager import never_compiled
 from sparsewise.gradients import as_gradient
 from sparsewise.kernels import kernels_for, reference
 from sparsewise.kernels.formula import Table
@@ -41,39 +42,50 @@ def _table(weight: Tensor) -> Table:
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int) -> Tensor:
-        ctx.save_for_backward(ids)
-        ctx.shape, ctx.padding = weight.shape, padding
-        return kernels_for(weight).gather(_table(weight), ids)
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int, learning: bool) -> Tensor:
+        ctx.shape, ctx.padding, kernels = weight.shape, padding, kernels_for(weight)
+        if kernels is reference or not learning:
+            ctx.save_for_backward(ids, None)
+            return kernels.gather(_table(weight), ids)
+        groups = kernels.room_for_groups(ids)
+        ctx.save_for_backward(ids, groups)
+        return kernels.gather(_table(weight), ids, groups, padding)
 
     @staticmethod
-    @torch._disable_dynamo
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        (ids,), values = ctx.saved_tensors, upstream.contiguous()
+    @never_compiled
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        (ids, groups), values = ctx.saved_tensors, upstream.contiguous()
         # Under create_graph=True, only torch's own operations can be differentiated again.
         kernels = reference if values.requires_grad and torch.is_grad_enabled() else kernels_for(values)
-        rows, sums = kernels.sum_duplicates(ids, values, ctx.shape[0], ctx.padding)
-        return as_gradient(rows, sums, ctx.shape, hand_over=True), None, None
+        if kernels is reference or groups is None:
+            values = values.view(ids.numel(), *ctx.shape[1:])
+            rows, sums = kernels.sum_duplicates(ids, values, ctx.shape[0], ctx.padding)
+        else:
+            rows, sums = kernels.sum_groups(ids, values, groups)
+        return as_gradient(rows, sums, ctx.shape, hand_over=True), None, None, None
 
 
 class _Pool(torch.autograd.Function):
     """Sums bags without a row per id, forwards or backwards. Only the fused kernels have this."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, ids: Tensor, bags: Any, padding: int) -> Tensor:
-        ctx.save_for_backward(ids)
-        ctx.shape, ctx.bags, ctx.padding, ctx.kernels = weight.shape, bags, padding, kernels_for(weight)
-        return ctx.kernels.pool(_table(weight), ids, bags, padding)
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, bags: Any, padding: int, learning: bool) -> Tensor:
+        ctx.shape, ctx.kernels = weight.shape, kernels_for(weight)
+        groups = ctx.kernels.room_for_groups(ids) if learning else None
+        ctx.save_for_backward(ids, groups, bags.sources, bags.scales)
+        return ctx.kernels.pool(_table(weight), ids, bags, groups, padding)
 
     @staticmethod
-    @torch._disable_dynamo
+    @never_compiled
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        (ids,) = ctx.saved_tensors
-        rows, sums = ctx.kernels.sum_duplicates(
-            ids, upstream.contiguous(), ctx.shape[0], ctx.padding, ctx.bags
-        )
-        return as_gradient(rows, sums, ctx.shape, hand_over=True), None, None, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None, None]:
+        ids, *sorted_bags = ctx.saved_tensors
+        rows, sums = ctx.kernels.sum_groups(ids, upstream.contiguous(), *sorted_bags)
+        return as_gradient(rows, sums, ctx.shape, hand_over=True), None, None, None, None
+
+
+def _is_learning(weight: Tensor) -> bool:
+    return weight.requires_grad and torch.is_grad_enabled()
 
 
 @torch.library.custom_op("sparsewise::current_rows", mutates_args=())
@@ -91,7 +103,7 @@ def _(weight: Tensor, ids: Tensor) -> Tensor:
     return weight.new_empty(*ids.shape, *weight.shape[1:])
 
 
-@torch._disable_dynamo
+@never_compiled
 def _untraced(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """After a graph break the compiler would trace the kernels, and keep its first answer on which tables lag."""
     return function(*arguments, **options)
@@ -99,7 +111,7 @@ def _untraced(function: Callable[..., Any], *arguments: Any, **options: Any) -> 
 
 def _gather(weight: Tensor, ids: Tensor, padding: int = -1) -> Tensor:
     if not torch.compiler.is_compiling() or weight.dim() != 2:
-        return _untraced(_Gather.apply, weight, ids, padding)
+        return _untraced(_Gather.apply, weight, ids, padding, _is_learning(weight))
     # The compiler can trace torch's own sparse backward, so the gradient comes from there.
     stored = torch.embedding(weight, ids, padding, False, True)
     return _current_rows(weight.detach(), ids) + (stored - stored.detach())
@@ -215,7 +227,7 @@ def embedding_bag(
     if torch.compiler.is_compiling():
         looked_up, places = ids, torch.arange(ids.shape[0], device=ids.device, dtype=ids.dtype)
     elif (bags := _untraced(_fused_bags, input, weight, padding, **options)) is not None:
-        return _untraced(_Pool.apply, weight, ids, bags, padding)
+        return _untraced(_Pool.apply, weight, ids, bags, padding, _is_learning(weight))
     else:
         looked_up, places = ids.unique(return_inverse=True)
     # torch pools a small table of just this batch's rows, with any option.

@@ -104,7 +104,7 @@ def test_memory_is_reused_only_once_nothing_refers_to_it(dtype):
 def test_idle_memory_is_bounded():
     held = [arrays.allocate((50 << 20,), torch.float16) for _ in range(4)]
     held.clear()
-    assert 0 < sum(map(len, arrays._idle)) <= 128 << 20
+    assert 0 < sum(len(block) for block, _ in arrays._kept) <= 128 << 20
 
 
 @on_linux

@@ -29,7 +29,7 @@ def average_gradients(parameters: list[Tensor], group: dist.ProcessGroup, device
     """Give each parameter the mean gradient: dense if any rank's is, None if every rank's is, else sparse."""
     stored = {p: rows_and_values(p.grad) for p in parameters if p.grad is not None and _has_rows(p.grad)}
     held = [
-        len(stored[p][0]) if p in stored else _NO_GRADIENT if p.grad is None else _DENSE for p in parameters
+        len(stored[p][1]) if p in stored else _NO_GRADIENT if p.grad is None else _DENSE for p in parameters
     ]
     everyone = torch.empty(group.size(), len(held), dtype=torch.int64, device=device)
     dist.all_gather(list(everyone), torch.tensor(held, device=device), group)
@@ -64,7 +64,7 @@ def _gather_rows(
     messages = [_Message(tables, counts, device) for counts in zip(*row_counts.values(), strict=True)]
     for table, (rows, values) in zip(tables, messages[group.rank()].parts, strict=True):
         if table in stored:
-            rows.copy_(stored[table][0])
+            rows.copy_(stored[table][0].view(-1))
             values.copy_(stored.pop(table)[1])
             table.grad = None
     # An all-gather of unequal sizes. gloo's own would pad them to the longest, and copy each twice.

@@ -22,13 +22,16 @@ def check_ids(ids: Tensor, row_count: int) -> None:
 def are_distinct_rows(ids: Tensor, row_count: int) -> bool:
     """Check a gradient's claim to be coalesced, where that is free."""
     check_ids(ids, row_count)
-    return not ids.is_cpu or bool((ids[1:] > ids[:-1]).all())
+    return not ids.is_cpu or bool((ids[..., 1:] > ids[..., :-1]).all())
 
 
 def sum_duplicates(ids: Tensor, values: Tensor, row_count: int, padding: int = -1) -> tuple[Tensor, Tensor]:
-    """The distinct ids in ascending order and each one's summed values, in new memory."""
+    """The distinct ids in ascending order and each one's summed values, in new memory.
+
+    `values` has a row for each id. The ids may come in any shape, and leave in a sparse tensor's: (1, n).
+    """
     check_ids(ids, row_count)
-    ids, values = ids.reshape(-1), values.reshape(ids.numel(), *values.shape[ids.dim() :])
+    ids = ids.reshape(-1)
     if padding >= 0:
         kept = ids != padding
         ids, values = ids[kept], values[kept]
@@ -39,7 +42,7 @@ def sum_duplicates(ids: Tensor, values: Tensor, row_count: int, padding: int = -
         sums.index_put_((places,), addends, accumulate=True)  # index_add_ has no fixed order on CUDA
     else:
         sums.index_add_(0, places, addends)
-    return rows, sums.to(values.dtype)
+    return rows[None], sums.to(values.dtype)
 
 
 def gather(table: Table, ids: Tensor) -> Tensor:
@@ -60,7 +63,7 @@ def gather(table: Table, ids: Tensor) -> Tensor:
 
 def update(table: Table, rows: Tensor, gradient: Tensor | None, formula: Formula) -> None:
     """Catch the distinct `rows` up and then, if there is a gradient, apply `formula` to them."""
-    table = _as_real(table)
+    table, rows = _as_real(table), rows.reshape(-1)
     weight, moments = _read(table, rows)
     if gradient is not None:
         gradient = torch.view_as_real(gradient.resolve_conj()) if gradient.is_complex() else gradient

@@ -14,6 +14,7 @@ from torch.optim.optimizer import ParamsT
 
 from sparsewise import lookups
 from sparsewise.clipping import clip_grad_norm_
+from sparsewise.eager import never_compiled
 from sparsewise.gradients import GradientGuard
 from sparsewise.kernels.formula import mix
 from sparsewise.optim import checkpoint, options, storage
@@ -87,7 +88,7 @@ class SparseOptimizer(torch.optim.Optimizer):
             for parameter in group["params"]:
                 parameter.grad = None
 
-    @torch._disable_dynamo
+    @never_compiled
     def _step(self) -> None:
         if self._matching.required and not self._matching.attached:
             raise RuntimeError(
@@ -235,7 +236,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         }
         return saved
 
-    @torch._disable_dynamo
+    @never_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of this class or of torch's namesake; if it is refused, nothing changes."""
         state_dict = dict(state_dict)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,14 @@ from sparsewise.optim import options, storage
 from sparsewise.optim.catch_up import CatchUp
 from sparsewise.optim.matching import Matching
 from sparsewise.optim.rules import Group, Rule, State
+
+
+def _counter(state: State) -> ctypes.c_double | None:
+    """The number inside `state["step"]`, which torch takes far longer to read and write."""
+    step = state.get("step")
+    if step is None or step.dtype != torch.float64 or not step.is_cpu or step.dim():
+        return None
+    return ctypes.c_double.from_address(step.data_ptr())
 
 
 class RowStep:
@@ -49,8 +59,8 @@ class RowStep:
     def run(self, state: State, position: int) -> None:
         """`position`, the parameter's place in the optimizer, seeds its rounding."""
         parameter, rule, group, matching = self.parameter, self.rule, self.group, self.matching
-        counter = state.get("step")
-        step = 1 if counter is None else int(counter.item()) + 1
+        counter = _counter(state)
+        step = int(state.get("step", 0) if counter is None else counter.value) + 1
         formula = rule.formula(group, step, state)
         noise_key = mix(mix(position) + step) if parameter.dtype in LOW_PRECISION else 0
         catch_up = matching.tables.get(parameter) if matching.required else None
@@ -73,9 +83,9 @@ class RowStep:
             table = self.table or storage.table_of(parameter, state, rule, self.roles)
             table = table._replace(noise_key=noise_key) if noise_key else table
             kernels_for(parameter).update(table, self.rows, self.values, formula)
-        if counter is not None and counter.dtype == torch.float64:  # float32 stops counting at 2**24
-            counter.fill_(step)
-        else:
+        if counter is not None:
+            counter.value = step
+        else:  # float32 stops counting at 2**24
             state["step"] = torch.tensor(step, dtype=torch.float64, device="cpu")
         if catch_up is not None:
             catch_up.sweep(everything=parameter in matching.tied)

@@ -12,18 +12,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsewise.kernels.cpu import reading, stepping, summing
+from sparsewise.kernels.cpu import grouping, reading, stepping, summing
 from sparsewise.kernels.cpu.arrays import allocate, borrow, working_space
 from sparsewise.kernels.cpu.threads import OPENMP, split
-from sparsewise.kernels.formula import Formula, Table, out_of_range
+from sparsewise.kernels.formula import Formula, Table, arithmetic_dtype, out_of_range
 
 _APART = 32  # unused elements between threads' scratch rows, so that they share no cache line
+_NO_GROUPS = np.empty((3, 0), np.int64)  # None would compile each lookup twice
 
 
 class Bags(NamedTuple):
     bounds: np.ndarray
-    sources: np.ndarray  # the bag of each id
-    scales: np.ndarray | None
+    sources: Tensor  # the bag of each id
+    scales: Tensor | None
+
+
+def _optional(tensor: Tensor | None) -> np.ndarray | None:
+    return None if tensor is None else borrow(tensor)
 
 
 def _ids(ids: Tensor) -> np.ndarray:
@@ -63,47 +68,68 @@ def _team(rows: int, width: int, dtype: torch.dtype) -> tuple[int, int, int, np.
     return OPENMP, threads, parts, np.empty((2 * parts, width + _APART), _real(dtype))
 
 
-def _survey(ids: np.ndarray, row_count: int) -> bool:
-    outside, ascending = summing.survey(ids, row_count)
+def _refuse(outside: int, batch: np.ndarray, row_count: int) -> None:
     if outside >= 0:
-        raise out_of_range(ids[outside], row_count)
-    return ascending
+        raise out_of_range(batch[outside], row_count)
 
 
 def are_distinct_rows(ids: Tensor, row_count: int) -> bool:
-    return _survey(_ids(ids), row_count)
+    outside, ascending = grouping.survey(batch := _ids(ids), row_count)
+    _refuse(outside, batch, row_count)
+    return ascending
 
 
-def sum_duplicates(
-    ids: Tensor, values: Tensor, row_count: int, padding: int = -1, bags: Bags | None = None
+def _add_up(
+    groups: np.ndarray, count: int, values: Tensor, leading: int, sources: Any = None, scales: Any = None
 ) -> tuple[Tensor, Tensor]:
-    """With `bags`, `values` has a row for each bag instead of each id."""
-    batch, dtype = _ids(ids), values.dtype
-    leading = ids.shape if bags is None else (len(bags.bounds) - 1,)
-    if values.shape[: len(leading)] != leading:
-        raise ValueError(f"Values of shape {tuple(values.shape)} need one row for each of {len(batch)} ids.")
-    row_shape = values.shape[len(leading) :]
-    count, width = len(batch), math.prod(row_shape)
-    work = working_space((3, max(count + 1, 1 << summing.DIGIT_BITS)), torch.int64)
-    bits = max(row_count - 1, 1).bit_length(), count.bit_length()
-    outside, distinct = summing.group(batch, row_count, padding, *bits, work)
-    if outside >= 0:
-        raise out_of_range(batch[outside], row_count)
-    sums, addends = allocate((distinct, *row_shape), dtype), borrow(values, (math.prod(leading), width))
-    sources, scales = (None, None) if bags is None else bags[1:]
-    summing.add_up(
-        *_team(count, width, dtype), work, addends, sources, scales, borrow(sums, (distinct, width))
+    """The first `leading` dimensions of `values` count its rows."""
+    distinct, dtype, shape = groups.item(1, -1), values.dtype, tuple(values.shape)
+    width = math.prod(shape[leading:])
+    sums, addends = (
+        allocate((distinct, *shape[leading:]), dtype),
+        borrow(values, (math.prod(shape[:leading]), width)),
     )
-    return torch.from_numpy(work[1, :distinct].copy()), sums
+    summing.add_up(
+        *_team(count, width, dtype), groups, addends, sources, scales, borrow(sums, (distinct, width))
+    )
+    return torch.from_numpy(groups[1:2, :distinct].copy()), sums
 
 
-def gather(table: Table, ids: Tensor) -> Tensor:
+def sum_duplicates(ids: Tensor, values: Tensor, row_count: int, padding: int = -1) -> tuple[Tensor, Tensor]:
+    batch = _ids(ids)
+    if values.shape[0] != len(batch):
+        raise ValueError(f"Values of shape {tuple(values.shape)} need one row for each of {len(batch)} ids.")
+    groups = working_space(grouping.shape_of_groups(len(batch)), torch.int64)
+    _refuse(grouping.group(batch, row_count, padding, groups), batch, row_count)
+    return _add_up(groups, len(batch), values, 1)
+
+
+def room_for_groups(ids: Tensor) -> Tensor:
+    """For `gather` or `pool` to sort the ids into, and `sum_groups` to read."""
+    return torch.from_numpy(working_space(grouping.shape_of_groups(ids.numel()), torch.int64))
+
+
+def sum_groups(
+    ids: Tensor, values: Tensor, groups: Tensor, sources: Tensor | None = None, scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`sum_duplicates` of ids that are sorted already. With the `sources` of bags, `values` has a row a bag."""
+    leading = ids.dim() if sources is None else 1
+    return _add_up(borrow(groups), ids.numel(), values, leading, _optional(sources), _optional(scales))
+
+
+def gather(table: Table, ids: Tensor, groups: Tensor | None = None, padding: int = -1) -> Tensor:
     batch, dtype, (row_count, *row_shape) = _ids(ids), table.weight.dtype, table.weight.shape
     count, width = len(batch), math.prod(row_shape)
     output = allocate((*ids.shape, *row_shape), dtype)
-    arrays = borrow(output, (count, width)), _arrays(table, row_count, width)
-    if (outside := reading.gather(*_team(count, width, dtype), batch, *arrays)) >= 0:
-        raise out_of_range(batch[outside], row_count)
+    outside = reading.gather(
+        *_team(count, width, dtype),
+        batch,
+        _arrays(table, row_count, width),
+        padding,
+        _NO_GROUPS if groups is None else borrow(groups),
+        borrow(output, (count, width)),
+    )
+    _refuse(outside, batch, row_count)
     return output
 
 
@@ -111,23 +137,30 @@ def describe_bags(
     ids: Tensor, bounds: Tensor, padding: int, mean: bool, weights: Tensor | None, like: Tensor
 ) -> Bags | None:
     """None if `bounds` does not divide `ids` into bags."""
-    real, count = _real(like.dtype), ids.numel()
-    shares: Any = np.empty(count, real) if mean else None
-    scales = shares if weights is None else weights.double().numpy().astype(real)
-    bags = Bags(_ids(bounds).copy(), np.empty(count, np.int32), scales)
-    return bags if reading.describe_bags(_ids(ids), bags.bounds, padding, bags.sources, shares) else None
+    real, count = arithmetic_dtype(like.dtype), ids.numel()
+    shares = allocate((count,), real) if mean else None
+    scales = shares if weights is None else allocate((count,), real).copy_(weights)
+    bags = Bags(_ids(bounds).copy(), allocate((count,), torch.int32), scales)
+    valid = reading.describe_bags(_ids(ids), bags.bounds, padding, borrow(bags.sources), _optional(shares))
+    return bags if valid else None
 
 
-def pool(table: Table, ids: Tensor, bags: Bags, padding: int) -> Tensor:
+def pool(table: Table, ids: Tensor, bags: Bags, groups: Tensor | None, padding: int) -> Tensor:
     batch, dtype, (row_count, width) = _ids(ids), table.weight.dtype, table.weight.shape
-    _survey(batch, row_count)
     output = allocate((len(bags.bounds) - 1, width), dtype)
-    matrix = borrow(output)
-    team = _team(len(batch), width, dtype)
-    spare = np.empty(team[-1].shape, matrix.dtype)
-    reading.pool(
-        *team, batch, bags.bounds, bags.scales, padding, spare, matrix, _arrays(table, row_count, width)
+    matrix, team = borrow(output), _team(len(batch), width, dtype)
+    outside = reading.pool(
+        *team,
+        batch,
+        _arrays(table, row_count, width),
+        padding,
+        _NO_GROUPS if groups is None else borrow(groups),
+        matrix,
+        bags.bounds,
+        _optional(bags.scales),
+        np.empty(team[-1].shape, matrix.dtype),
     )
+    _refuse(outside, batch, row_count)
     return output
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import sys
 import threading
@@ -27,8 +28,8 @@ _CPU = torch.device("cpu")
 _CACHE_LINE = 64
 _WORTH_KEEPING = 1 << 20  # bytes
 _MOST_KEPT = 128 << 20
-_idle: list[np.ndarray] = []
-_taking = threading.Lock()
+_kept: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []  # each block and the array that last used it
+_lending = threading.Lock()
 
 
 def borrow(tensor: Tensor, shape: tuple[int, ...] = ()) -> np.ndarray:
@@ -36,8 +37,14 @@ def borrow(tensor: Tensor, shape: tuple[int, ...] = ()) -> np.ndarray:
 
     `Tensor.numpy()` is slower, and forbids resizing the user's tensor from then on.
     """
-    size, dtype = shape or tensor.shape, _DTYPES[tensor.dtype]
-    return np.empty(size, dtype) if 0 in size else np.ndarray(size, dtype, _ALL_MEMORY, tensor.data_ptr() - 1)
+    return _array_at(tensor.data_ptr(), shape or tensor.shape, tensor.dtype)
+
+
+@functools.lru_cache(maxsize=1024)  # safe whatever is at the address by then: these arrays own nothing
+def _array_at(address: int, shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
+    if 0 in shape:
+        return np.empty(shape, _DTYPES[dtype])
+    return np.ndarray(shape, _DTYPES[dtype], _ALL_MEMORY, address - 1)
 
 
 def working_space(shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
@@ -48,10 +55,16 @@ def working_space(shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     if size < _WORTH_KEEPING:
         return np.empty(shape, _DTYPES[dtype])
-    block = _take(size)
-    lent = np.ndarray(shape, _DTYPES[dtype], block)
-    weakref.finalize(lent, _keep, block).atexit = False
-    return lent
+    # It never waits for the lock, which may be this thread's own, or have been copied by a fork.
+    if size > _MOST_KEPT or not _lending.acquire(blocking=False):
+        return np.ndarray(shape, _DTYPES[dtype], _aligned(size))
+    try:
+        block = _take(size)
+        lent = np.ndarray(shape, _DTYPES[dtype], block)
+        _kept.append((block, weakref.ref(lent)))
+        return lent
+    finally:
+        _lending.release()
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -62,24 +75,17 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return tensor if dtype.itemsize != 2 else tensor.view(dtype)
 
 
+def _aligned(size: int) -> np.ndarray:
+    block = np.empty(size + _CACHE_LINE, np.uint8)
+    return block[-block.ctypes.data % _CACHE_LINE :][:size]
+
+
 def _take(size: int) -> np.ndarray:
-    if _taking.acquire(blocking=False):
-        try:
-            for index in reversed(range(len(_idle))):
-                if size <= len(_idle[index]) <= size * 1.5:
-                    return _idle.pop(index)
-        finally:
-            _taking.release()
-    block = np.empty(size + min(size, _MOST_KEPT) // 8, np.uint8)  # the next batch may be a little larger
-    return block[-block.ctypes.data % _CACHE_LINE :]
-
-
-def _keep(block: np.ndarray) -> None:
-    # It never waits for the lock: the garbage collector may call it at any moment.
-    if len(block) <= _MOST_KEPT and _taking.acquire(blocking=False):
-        try:
-            _idle.append(block)
-            while sum(map(len, _idle)) > _MOST_KEPT:
-                del _idle[0]
-        finally:
-            _taking.release()
+    for index in range(len(_kept) - 1, -1, -1):
+        block, user = _kept[index]
+        if size <= len(block) <= size * 1.5 and user() is None:
+            return _kept.pop(index)[0]
+    size = min(size + size // 8, _MOST_KEPT)  # the next batch may be a little larger
+    while size + sum(len(block) for block, _ in _kept) > _MOST_KEPT:
+        del _kept[0]
+    return _aligned(size)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsewise.kernels.cpu.memory import prefetch_row, row_of
+from sparsewise.kernels.cpu.memory import row_of
 from sparsewise.kernels.cpu.precision import widen
 from sparsewise.kernels.formula import (
     MEAN_MEAN,
@@ -25,12 +25,6 @@ def slot_of(slots: Any, row: int) -> Any:
     if slots is None:
         return np.int64(row)
     return np.int64(slots[row])
-
-
-@inner
-def prefetch_moments(mean: Any, square: Any, slots: Any, row: int) -> None:
-    prefetch_row(mean, slot_of(slots, row))
-    prefetch_row(square, slot_of(slots, row))
 
 
 @inner

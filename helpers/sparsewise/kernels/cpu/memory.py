@@ -33,38 +33,45 @@ def row_of(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
-def _prefetch(_: Any, pointer: Any, byte: Any) -> Any:
+def prefetch(_: Any, pointers: Any, index: Any) -> Any:
+    """Ask for `pointer[index]` of each pointer in a tuple that is not None."""
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         int32 = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
         function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
-        address = builder.gep(builder.bitcast(arguments[0], cgutils.voidptr_t), [arguments[1]])
-        builder.call(function, [address, int32(0), int32(3), int32(1)])  # read, keep close, data
+        for pointer_type, pointer in zip(pointers, cgutils.unpack_tuple(builder, arguments[0]), strict=True):
+            if pointer_type != types.none:
+                address = builder.bitcast(builder.gep(pointer, [arguments[1]]), cgutils.voidptr_t)
+                builder.call(function, [address, int32(0), int32(3), int32(1)])  # read, keep close, data
         return context.get_dummy_value()
 
-    return types.none(pointer, types.intp), emit
+    return types.none(pointers, types.intp), emit
 
 
 @inner
-def look_ahead(array: Any) -> int:
-    """How many rows early to prefetch."""
-    return _BYTES_AHEAD // min(max(array.strides[0], 2 * _CACHE_LINE), _PREFETCHED_BYTES)
+def look_ahead(array: Any, together: int) -> int:
+    """How many rows early to prefetch, when `together` rows like this array's are asked for at a time."""
+    return _BYTES_AHEAD // (together * min(max(array.strides[0], 2 * _CACHE_LINE), _PREFETCHED_BYTES))
+
+
+@intrinsic
+def _itemsize(_: Any, pointers: Any) -> Any:
+    """The largest behind these pointers. Unlike an array's `itemsize` it is a constant, and cheap to divide by."""
+    size = max(pointer.dtype.bitwidth // 8 for pointer in pointers if pointer != types.none)
+    return types.intp(pointers), lambda context, *_: context.get_constant(types.intp, size)
 
 
 @inner
-def prefetch_item(array: Any, index: int) -> None:
-    if array is not None:
-        _prefetch(row_of(array, index), 0)
-
-
-@inner
-def prefetch_row(array: Any, index: int) -> None:
-    if array is not None:
-        size = min(array.strides[0], _PREFETCHED_BYTES)
-        for byte in range(0, size, _CACHE_LINE):
-            _prefetch(row_of(array, index), byte)
-        if size % _CACHE_LINE:  # such rows straddle lines
-            _prefetch(row_of(array, index), size - 1)
+def prefetch_rows(rows: Any, width: int, first_line: int) -> None:
+    """A cache line of each row in turn, so that the waits for their pages overlap."""
+    count, in_line = min(width, _PREFETCHED_BYTES // _itemsize(rows)), _CACHE_LINE // _itemsize(rows)
+    column = first_line * in_line
+    while column < count:
+        prefetch(rows, column)
+        column += in_line
+    if column != count:  # such rows straddle lines
+        prefetch(rows, count - 1)
 
 
 def _bit_cast(source: Any, target: Any) -> Any:

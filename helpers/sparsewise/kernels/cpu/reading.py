@@ -1,13 +1,17 @@
-"""Lookups: rows one by one or summed in bags, caught up on the way out."""
+"""Lookups: rows one by one or summed in bags, caught up on the way out.
+
+Copying rows waits for memory and sorting does not, so one thread sorts the ids for the backward pass meanwhile.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
-from sparsewise.kernels.cpu.catch_up import catch_up, prefetch_moments, slot_of
-from sparsewise.kernels.cpu.memory import look_ahead, prefetch_item, prefetch_row, row_of
+from sparsewise.kernels.cpu.catch_up import catch_up, slot_of
+from sparsewise.kernels.cpu.grouping import first_outside, group
+from sparsewise.kernels.cpu.memory import look_ahead, prefetch, prefetch_rows, row_of
 from sparsewise.kernels.cpu.precision import row_key, store, widen, workspace
-from sparsewise.kernels.cpu.summing import first_outside, scaled
+from sparsewise.kernels.cpu.summing import scaled
 from sparsewise.kernels.cpu.threads import share
 from sparsewise.kernels.jit import cached, inner
 
@@ -18,17 +22,19 @@ def _fetch(
     slots: Any, last: Any, history: Any, now: int, first_open: int, noise_key: int,
 ) -> Any:  # fmt: skip
     """The row of `ids[position]`: in the table if it is current, or else caught up in `target`."""
-    ahead = ids[min(position + early, len(ids) - 1)]
-    prefetch_row(weight, ahead)
-    row = ids[position]
-    if last is not None:
-        far = ids[min(position + 2 * early, len(ids) - 1)]
-        prefetch_item(last, far)
-        prefetch_item(slots, far)
-        if last[ahead] != now:
-            prefetch_moments(mean, square, slots, ahead)
+    row, ahead, width = ids[position], ids[min(position + early, len(ids) - 1)], weight.shape[1]
+    if last is None:
+        prefetch_rows((row_of(weight, ahead),), width, 0)
+    else:
+        prefetch((row_of(slots, 0), row_of(last, 0)), ids[min(position + 2 * early, len(ids) - 1)])
+        if last[ahead] == now:
+            prefetch_rows((row_of(weight, ahead),), width, 0)
+        else:
+            place = slot_of(slots, ahead)
+            coming = row_of(weight, ahead), row_of(mean, place), row_of(square, place)
+            prefetch_rows(coming, width, 0)
         if last[row] != now:
-            slot, width = slot_of(slots, row), weight.shape[1]
+            slot = slot_of(slots, row)
             work = workspace(target, row_of(scratch, part))
             moments = row_of(mean, slot), row_of(square, slot)
             real = scratch.dtype.type
@@ -41,8 +47,17 @@ def _fetch(
 
 
 @inner
-def _gather(part: int, parts: int, scratch: Any, ids: Any, output: Any, table: Any) -> None:
-    early = look_ahead(output)
+def _rows_read(weight: Any, mean: Any, square: Any, *_: Any) -> int:
+    return 1 + (mean is not None) + (square is not None)
+
+
+@inner
+def _gather(
+    part: int, parts: int, scratch: Any, ids: Any, table: Any, padding: int, groups: Any, output: Any
+) -> None:
+    if part == 0 and groups.size:
+        group(ids, len(table[0]), padding, groups)
+    early = look_ahead(output, _rows_read(*table))
     for position in range(len(ids) * part // parts, len(ids) * (part + 1) // parts):
         target = row_of(output, position)
         source, written = _fetch(ids, position, early, target, scratch, part, *table)
@@ -53,10 +68,12 @@ def _gather(part: int, parts: int, scratch: Any, ids: Any, output: Any, table: A
 
 @inner
 def _pool(
-    part: int, parts: int, scratch: Any, ids: Any, bounds: Any, scales: Any, padding: int, spare: Any, output: Any,
-    table: Any,
+    part: int, parts: int, scratch: Any, ids: Any, table: Any, padding: int, groups: Any, output: Any, bounds: Any,
+    scales: Any, spare: Any,
 ) -> None:  # fmt: skip
-    width, early = output.shape[1], look_ahead(output)
+    if part == 0 and groups.size:
+        group(ids, len(table[0]), padding, groups)
+    width, early = output.shape[1], look_ahead(output, _rows_read(*table))
     for bag in range(len(output) * part // parts, len(output) * (part + 1) // parts):
         total = workspace(row_of(output, bag), row_of(scratch, parts + part))
         for column in range(width):
@@ -88,14 +105,17 @@ def describe_bags(ids: Any, bounds: Any, padding: int, bags: Any, shares: Any) -
 
 
 @cached
-def gather(openmp: int, threads: int, parts: int, scratch: Any, ids: Any, output: Any, table: Any) -> int:
-    """Returns `first_outside`, and reads nothing unless that is -1."""
+def gather(openmp: int, threads: int, parts: int, scratch: Any, ids: Any, table: Any, *rest: Any) -> int:
+    """Returns `first_outside`, and reads nothing unless that is -1. So does `pool`."""
     outside = first_outside(ids, len(table[0]))
     if outside < 0:
-        share(_gather, openmp, threads, parts, (scratch, ids, output, table))
+        share(_gather, openmp, threads, parts, (scratch, ids, table, *rest))
     return outside
 
 
 @cached
-def pool(openmp: int, threads: int, parts: int, *arguments: Any) -> None:
-    share(_pool, openmp, threads, parts, arguments)
+def pool(openmp: int, threads: int, parts: int, scratch: Any, ids: Any, table: Any, *rest: Any) -> int:
+    outside = first_outside(ids, len(table[0]))
+    if outside < 0:
+        share(_pool, openmp, threads, parts, (scratch, ids, table, *rest))
+    return outside

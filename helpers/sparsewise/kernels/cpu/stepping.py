@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from sparsewise.kernels.cpu.catch_up import catch_up, prefetch_moments, slot_of
-from sparsewise.kernels.cpu.memory import look_ahead, prefetch_item, prefetch_row, row_of
+from sparsewise.kernels.cpu.catch_up import catch_up, slot_of
+from sparsewise.kernels.cpu.memory import look_ahead, prefetch, prefetch_rows, row_of
 from sparsewise.kernels.cpu.precision import load, row_key, store, widen, workspace
 from sparsewise.kernels.cpu.threads import share
 from sparsewise.kernels.formula import Formula
 from sparsewise.kernels.jit import cached, inner
+
+# In a large table every row waits for a walk of the page tables. Those of this many rows are started together.
+_AT_ONCE = 4
 
 
 @inner(fastmath={"reassoc"})
@@ -58,6 +61,13 @@ def _step_row(
 
 
 @inner
+def _rows_at(position: int, rows: Any, gradient: Any, weight: Any, mean: Any, square: Any, slots: Any) -> Any:
+    row = row_of(rows, 0)[position]
+    slot = slot_of(slots, row)
+    return row_of(weight, row), row_of(mean, slot), row_of(square, slot), row_of(gradient, position)
+
+
+@inner
 def _update(
     part: int, parts: int, scratch: Any, rows: Any, gradient: Any, coefficients: Any, row_square: Any, peak: Any,
     velocity: Any, weight: Any, mean: Any, square: Any, slots: Any, last: Any, history: Any, now: int,
@@ -65,15 +75,16 @@ def _update(
 ) -> None:  # fmt: skip
     c, real, width = coefficients, scratch.dtype.type, weight.shape[1]
     f = Formula(c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7], c[8], c[9], c[10], c[11], c[12], c[13])
-    stop, early = len(rows) * (part + 1) // parts, look_ahead(weight)
+    stop = len(rows) * (part + 1) // parts
+    early = look_ahead(weight, 2 + (mean is not None) + (square is not None))
     for position in range(len(rows) * part // parts, stop):
-        far = rows[min(position + 2 * early, stop - 1)]
-        prefetch_item(slots, far)
-        prefetch_item(last, far)
-        ahead = rows[min(position + early, stop - 1)]
-        prefetch_row(weight, ahead)
-        prefetch_moments(mean, square, slots, ahead)
-        prefetch_item(row_square, ahead)
+        prefetch((row_of(slots, 0), row_of(last, 0)), rows[min(position + 2 * early + _AT_ONCE, stop - 1)])
+        prefetch((row_of(row_square, 0),), rows[min(position + early, stop - 1)])
+        if position % _AT_ONCE == 0:
+            for soon in range(position + early, position + early + _AT_ONCE):
+                prefetch(_rows_at(min(soon, stop - 1), rows, gradient, weight, mean, square, slots), 0)
+        coming = _rows_at(min(position + early, stop - 1), rows, gradient, weight, mean, square, slots)
+        prefetch_rows(coming, width, 1)
 
         row = rows[position]
         slot = slot_of(slots, row)

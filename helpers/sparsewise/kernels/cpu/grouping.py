@@ -1,0 +1,98 @@
+"""Checks a batch's ids, and sorts them so that equal ones lie together."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from sparsewise.kernels.cpu.memory import row_of
+from sparsewise.kernels.jit import cached, inner
+
+_DIGIT_BITS = 12
+
+
+def shape_of_groups(count: int) -> tuple[int, int]:
+    """Three rows of int64 for `group`: the positions in sorted order, the distinct ids, and where each one's
+    positions start. The second row ends with how many ids are distinct.
+    """
+    return 3, max(count + 1, 1 << _DIGIT_BITS)
+
+
+@inner
+def first_outside(ids: Any, row_count: int) -> int:
+    """The position of an id outside the table, or -1."""
+    outside = 0
+    for position in range(len(ids)):  # a loop that cannot end early vectorises
+        outside += int(np.uint64(ids[position]) >= np.uint64(row_count))
+    if outside:
+        for position in range(len(ids)):
+            if not 0 <= ids[position] < row_count:
+                return position
+    return -1
+
+
+@cached
+def survey(ids: Any, row_count: int) -> tuple[int, bool]:
+    """`first_outside`, and whether the ids strictly ascend."""
+    descents = 0
+    for position in range(len(ids) - 1):
+        descents += ids[position] >= ids[position + 1]
+    return first_outside(ids, row_count), descents == 0
+
+
+@inner
+def _bit_length(number: int) -> int:
+    bits = 1
+    while number >> bits > 0:
+        bits += 1
+    return bits
+
+
+@cached
+def group(ids: Any, row_count: int, padding: int, groups: Any) -> int:
+    """Radix-sort the ids other than `padding` into `groups`, keeping equal ones in order. Returns `first_outside`."""
+    outside = first_outside(ids, row_count)
+    if outside >= 0:
+        return outside
+    id_bits, position_bits = _bit_length(row_count - 1), _bit_length(len(ids))
+    passes = (id_bits + _DIGIT_BITS - 1) // _DIGIT_BITS
+    digit_bits = (id_bits + passes - 1) // passes
+    mask = (1 << digit_bits) - 1
+    keys, spare = row_of(groups, passes % 2), row_of(groups, 1 - passes % 2)
+    kept = len(ids)
+    if padding < 0:
+        for position in range(len(ids)):
+            keys[position] = (ids[position] << position_bits) | position
+    else:
+        kept = 0
+        for position in range(len(ids)):
+            keys[kept] = (ids[position] << position_bits) | position
+            kept += ids[position] != padding
+    count = row_of(groups, 2)
+    for shift in range(position_bits, position_bits + id_bits, digit_bits):
+        for digit in range(mask + 1):
+            count[digit] = 0
+        for place in range(kept):
+            count[(keys[place] >> shift) & mask] += 1
+        start = 0
+        for digit in range(mask + 1):
+            start, count[digit] = start + count[digit], start
+        for place in range(kept):
+            key = keys[place]
+            digit = (key >> shift) & mask
+            slot = count[digit]
+            count[digit] = slot + 1
+            spare[slot] = key
+        keys, spare = spare, keys
+    rows, starts = row_of(groups, 1), row_of(groups, 2)
+    distinct, previous = 0, -1
+    for place in range(kept):
+        row = keys[place] >> position_bits
+        keys[place] &= (1 << position_bits) - 1
+        rows[distinct], starts[distinct] = row, place
+        distinct += row != previous
+        previous = row
+    starts[distinct] = kept
+    groups[1, -1] = distinct
+    return -1
