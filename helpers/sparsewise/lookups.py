@@ -61,7 +61,7 @@ class _Gather(torch.autograd.Function):
             values = values.view(ids.numel(), *ctx.shape[1:])
             rows, sums = kernels.sum_duplicates(ids, values, ctx.shape[0], ctx.padding)
         else:
-            rows, sums = kernels.sum_groups(ids, values, groups)
+            rows, sums = kernels.sum_groups(values, ctx.shape[1:], groups)
         return as_gradient(rows, sums, ctx.shape, hand_over=True), None, None, None
 
 
@@ -79,8 +79,8 @@ class _Pool(torch.autograd.Function):
     @never_compiled
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None, None]:
-        ids, *sorted_bags = ctx.saved_tensors
-        rows, sums = ctx.kernels.sum_groups(ids, upstream.contiguous(), *sorted_bags)
+        _, *sorted_bags = ctx.saved_tensors  # torch refuses ids that were changed in place, and so do we
+        rows, sums = ctx.kernels.sum_groups(upstream.contiguous(), ctx.shape[1:], *sorted_bags)
         return as_gradient(rows, sums, ctx.shape, hand_over=True), None, None, None, None
 
 

@@ -102,7 +102,8 @@ def test_memory_is_reused_only_once_nothing_refers_to_it(dtype):
 
 
 def test_idle_memory_is_bounded():
-    held = [arrays.allocate((50 << 20,), torch.float16) for _ in range(4)]
+    held = [arrays.allocate((size << 20,), torch.float16) for size in (50, 50, 20, 63, 100)]
+    assert len({tensor.data_ptr() for tensor in held}) == len(held)
     held.clear()
     assert 0 < sum(len(block) for block, _ in arrays._kept) <= 128 << 20
 

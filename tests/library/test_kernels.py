@@ -13,6 +13,7 @@ from torch import nn
 import sparsewise as sw
 from sparsewise import kernels
 from sparsewise.kernels import cpu, reference
+from sparsewise.kernels.formula import Table
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 RULES = {
@@ -73,6 +74,18 @@ def test_summing_agrees_at_any_table_size(dtype, data, rows, width):
     torch.testing.assert_close(
         cpu.sum_duplicates(ids, values, rows), reference.sum_duplicates(ids, values, rows)
     )
+
+
+@pytest.mark.parametrize("rows", [1, 4096, 4097, 2**24, 2**24 + 1])
+@pytest.mark.parametrize("count", [63, 64, 4031, 4032, 70_000])
+def test_ids_sorted_during_the_lookup_sum_as_those_sorted_later(rows, count):
+    """These sizes lie on both sides of a change in the sort's digits or passes."""
+    ids, values = torch.randint(rows, (count,)), torch.randint(9, (count, 1)).float()
+    ids[-1], padding, groups = rows - 1, int(ids[0]), cpu.room_for_groups(ids)
+    cpu.gather(Table(torch.empty(rows, 1)), ids, groups, padding)
+    expected = list(reference.sum_duplicates(ids, values, rows, padding))
+    assert_identical(list(cpu.sum_groups(values, (1,), groups)), expected)
+    assert_identical(list(cpu.sum_duplicates(ids, values, rows, padding)), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

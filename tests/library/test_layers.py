@@ -1,10 +1,16 @@
 """sw.Embedding, sw.EmbeddingBag and sw.rows against torch's dense lookups."""
 
+import weakref
+
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import sparsewise as sw
 
@@ -94,6 +100,54 @@ def test_an_output_can_be_changed_in_place(device, dtype, count):
     table, ids = sw.Embedding(count, 64, dtype=dtype), torch.arange(count)
     table(ids).mul_(2).sum().backward()
     assert (table.weight.grad._values() == 2).all()
+
+
+def recomputed(layer, ids):
+    return checkpoint(layer, ids, use_reentrant=False)
+
+
+def recomputed_reentrantly(layer, ids):
+    return checkpoint(lambda gain: layer(ids) * gain, torch.ones((), requires_grad=True), use_reentrant=True)
+
+
+def offloaded(layer, ids):
+    with save_on_cpu():
+        return layer(ids)
+
+
+def kept_for_a_second_pass(layer, ids):
+    output = layer(ids)
+    torch.autograd.grad(output.sum(), layer.weight, retain_graph=True)
+    return output
+
+
+@pytest.mark.parametrize("look_up", [recomputed, recomputed_reentrantly, offloaded, kept_for_a_second_pass])
+@pytest.mark.parametrize("name", ["Embedding", "EmbeddingBag"])
+def test_what_the_lookup_saves_survives_autograds_tools(device, name, look_up):
+    (ours, theirs), ids = twins(name, padding_idx=2), torch.randint(ROWS, (6, 4))
+    look_up(ours, ids).sin().sum().backward()
+    theirs(ids).sin().sum().backward()
+    torch.testing.assert_close(ours.weight.grad.to_dense(), theirs.weight.grad)
+
+
+@pytest.mark.parametrize("name", ["Embedding", "EmbeddingBag"])
+def test_the_fused_kernels_take_saved_tensors_back_in_any_layout(name):
+    (ours, theirs), ids = twins(name), torch.randint(ROWS, (6, 4))
+    with saved_tensors_hooks(lambda saved: torch.stack([saved, saved], -1), lambda packed: packed[..., 0]):
+        output = ours(ids)
+    (output.sin().sum() + theirs(ids).sin().sum()).backward()
+    torch.testing.assert_close(ours.weight.grad.to_dense(), theirs.weight.grad)
+
+
+@pytest.mark.parametrize("layer", [sw.Embedding, sw.EmbeddingBag])
+def test_a_loss_that_is_kept_holds_nothing_of_its_batch(layer):
+    output = layer(ROWS, 3)(torch.randint(ROWS, (6, 4)))
+    node = output.grad_fn
+    saved = [weakref.ref(tensor.untyped_storage()) for tensor in node.saved_tensors]
+    assert len(saved) > 1 and all(storage() is not None for storage in saved)
+    output.sum().backward()
+    assert all(storage() is None for storage in saved)
+    assert not any(isinstance(value, torch.Tensor | np.ndarray) for value in tree_leaves(vars(node)))
 
 
 def test_a_gradient_can_be_differentiated_again(device):

@@ -80,28 +80,23 @@ def are_distinct_rows(ids: Tensor, row_count: int) -> bool:
 
 
 def _add_up(
-    groups: np.ndarray, count: int, values: Tensor, leading: int, sources: Any = None, scales: Any = None
+    values: Tensor, row_shape: tuple[int, ...], groups: Any, sources: Any = None, scales: Any = None
 ) -> tuple[Tensor, Tensor]:
-    """The first `leading` dimensions of `values` count its rows."""
-    distinct, dtype, shape = groups.item(1, -1), values.dtype, tuple(values.shape)
-    width = math.prod(shape[leading:])
-    sums, addends = (
-        allocate((distinct, *shape[leading:]), dtype),
-        borrow(values, (math.prod(shape[:leading]), width)),
-    )
-    summing.add_up(
-        *_team(count, width, dtype), groups, addends, sources, scales, borrow(sums, (distinct, width))
-    )
+    distinct, dtype, width = groups.item(1, -1), values.dtype, math.prod(row_shape)
+    sums = allocate((distinct, *row_shape), dtype)
+    addends = borrow(values, (values.numel() // max(width, 1), width))
+    team = _team(groups.item(2, distinct), width, dtype)
+    summing.add_up(*team, groups, addends, sources, scales, borrow(sums, (distinct, width)))
     return torch.from_numpy(groups[1:2, :distinct].copy()), sums
 
 
 def sum_duplicates(ids: Tensor, values: Tensor, row_count: int, padding: int = -1) -> tuple[Tensor, Tensor]:
-    batch = _ids(ids)
-    if values.shape[0] != len(batch):
-        raise ValueError(f"Values of shape {tuple(values.shape)} need one row for each of {len(batch)} ids.")
+    batch, shape = _ids(ids), values.shape
+    if shape[0] != len(batch):
+        raise ValueError(f"Values of shape {tuple(shape)} need one row for each of {len(batch)} ids.")
     groups = working_space(grouping.shape_of_groups(len(batch)), torch.int64)
     _refuse(grouping.group(batch, row_count, padding, groups), batch, row_count)
-    return _add_up(groups, len(batch), values, 1)
+    return _add_up(values, shape[1:], groups)
 
 
 def room_for_groups(ids: Tensor) -> Tensor:
@@ -110,14 +105,20 @@ def room_for_groups(ids: Tensor) -> Tensor:
 
 
 def sum_groups(
-    ids: Tensor, values: Tensor, groups: Tensor, sources: Tensor | None = None, scales: Tensor | None = None
+    values: Tensor,
+    row_shape: tuple[int, ...],
+    groups: Tensor,
+    sources: Tensor | None = None,
+    scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`sum_duplicates` of ids that are sorted already. With the `sources` of bags, `values` has a row a bag."""
-    leading = ids.dim() if sources is None else 1
-    return _add_up(borrow(groups), ids.numel(), values, leading, _optional(sources), _optional(scales))
+    # A saved-tensor hook may have repacked them.
+    packed = [None if tensor is None else tensor.contiguous() for tensor in (groups, sources, scales)]
+    return _add_up(values, row_shape, *map(_optional, packed))
 
 
 def gather(table: Table, ids: Tensor, groups: Tensor | None = None, padding: int = -1) -> Tensor:
+    """With `groups`, it also sorts the ids other than `padding` into them."""
     batch, dtype, (row_count, *row_shape) = _ids(ids), table.weight.dtype, table.weight.shape
     count, width = len(batch), math.prod(row_shape)
     output = allocate((*ids.shape, *row_shape), dtype)

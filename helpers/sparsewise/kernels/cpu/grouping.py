@@ -9,14 +9,17 @@ import numpy as np
 from sparsewise.kernels.cpu.memory import row_of
 from sparsewise.kernels.jit import cached, inner
 
-_DIGIT_BITS = 12
+_MOST_DIGIT_BITS = 12  # a count for each digit still fits the fastest cache
+_FEWEST_COUNTS = 64
 
 
 def shape_of_groups(count: int) -> tuple[int, int]:
-    """Three rows of int64 for `group`: the positions in sorted order, the distinct ids, and where each one's
-    positions start. The second row ends with how many ids are distinct.
+    """Of the int64 array that `group` fills.
+
+    Its rows are the positions in sorted order, the distinct ids, and where each one's positions start. The last
+    number of the second row says how many ids are distinct.
     """
-    return 3, max(count + 1, 1 << _DIGIT_BITS)
+    return 3, count + _FEWEST_COUNTS
 
 
 @inner
@@ -56,7 +59,8 @@ def group(ids: Any, row_count: int, padding: int, groups: Any) -> int:
     if outside >= 0:
         return outside
     id_bits, position_bits = _bit_length(row_count - 1), _bit_length(len(ids))
-    passes = (id_bits + _DIGIT_BITS - 1) // _DIGIT_BITS
+    most_bits = min(_MOST_DIGIT_BITS, _bit_length(groups.shape[1]) - 1)
+    passes = (id_bits + most_bits - 1) // most_bits
     digit_bits = (id_bits + passes - 1) // passes
     mask = (1 << digit_bits) - 1
     keys, spare = row_of(groups, passes % 2), row_of(groups, 1 - passes % 2)
