@@ -1,5 +1,7 @@
 """A function marked never_compiled runs eagerly, however the compiler comes upon it."""
 
+import contextlib
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -60,3 +62,24 @@ def test_many_parameters_cost_no_recompiling(never_compiled):
     with torch._dynamo.config.patch(error_on_recompile=True):
         compiled_operations(lambda x: (loss * x).backward(), torch.ones(()))
     assert all(weight.grad is not None for weight in weights)
+
+
+def test_the_compiler_goes_on_after_it_raises(never_compiled):
+    refusing = never_compiled(lambda x: x.view(5))
+
+    def step(x):
+        with contextlib.suppress(RuntimeError):
+            refusing(x)
+        return cosine(x)
+
+    assert compiled_operations(step, torch.ones(2)) == {"cos"}
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="None is immortal here")
+def test_it_loses_no_references(never_compiled):
+    marked = never_compiled(lambda: None)
+    marked()
+    before = sys.getrefcount(None)
+    for _ in range(1000):
+        marked()
+    assert abs(sys.getrefcount(None) - before) < 100
