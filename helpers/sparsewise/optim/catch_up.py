@@ -16,6 +16,7 @@ from sparsewise import lookups
 from sparsewise.kernels import formula as layout
 from sparsewise.kernels import kernels_for
 from sparsewise.kernels.formula import LOW_PRECISION, Backlog, Formula, Table, mix
+from sparsewise.kernels.pages import on_huge_pages
 from sparsewise.optim import storage
 from sparsewise.optim.rules import Group, Rule, State
 
@@ -39,7 +40,8 @@ class CatchUp:
     ) -> None:
         self.optimizer = optimizer  # a weak reference
         self.parameter, self.state, self.rule, self.group, self.seed = parameter, state, rule, group, seed
-        self.last = torch.zeros(parameter.shape[0], dtype=torch.int32, device=parameter.device)
+        last = torch.empty(parameter.shape[0], dtype=torch.int32, device=parameter.device)
+        self.last = on_huge_pages(last).zero_()
         self.sweeps = max(_FEWEST_SWEEPS, len(self.last) // (_ROWS_A_STEP * _SWEEP_EVERY))
         # After loading: the rows as the saved run had them. The model holds their caught-up form meanwhile.
         self.saved_weight: Tensor | None = None

@@ -74,7 +74,8 @@ def allocate(parameter: Tensor, state: State, rule: Rule, group: Group, roles: l
     if state.pop(IMPORTED, None) is not None:
         _convert(state, rule, roles, kind)
     if kind == "touched" and roles and "slots" not in state:
-        state["slots"] = torch.zeros(parameter.shape[0], dtype=torch.int32, device=parameter.device)
+        slots = torch.empty(parameter.shape[0], dtype=torch.int32, device=parameter.device)
+        state["slots"] = on_huge_pages(slots).zero_()
     for role in roles:
         if (key := rule.keys[role]) not in state:
             shape, dtype = parameter.shape, arithmetic_dtype(parameter.dtype)

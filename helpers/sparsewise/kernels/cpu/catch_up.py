@@ -28,6 +28,12 @@ def slot_of(slots: Any, row: int) -> Any:
 
 
 @inner
+def rows_of(row: int, weight: Any, mean: Any, square: Any, slots: Any) -> Any:
+    slot = slot_of(slots, row)
+    return row_of(weight, row), row_of(mean, slot), row_of(square, slot)
+
+
+@inner
 def catch_up(
     stored: Any, weight: Any, mean: Any, square: Any, width: int, history: Any, since: int, now: int,
     first_open: int, real: Any, commit: bool,

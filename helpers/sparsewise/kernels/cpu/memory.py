@@ -11,6 +11,8 @@ from numba.extending import intrinsic
 
 from sparsewise.kernels.jit import inner
 
+# In a large table every row waits for a walk of the page tables. Those of this many rows are started together.
+AT_ONCE = 4
 _BYTES_AHEAD = 8192  # between asking for a row and using it
 _CACHE_LINE = 64
 _PREFETCHED_BYTES = 1024  # the hardware follows a longer row by itself

@@ -7,13 +7,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from sparsewise.kernels.cpu.catch_up import catch_up, slot_of
+from sparsewise.kernels.cpu.catch_up import catch_up, rows_of, slot_of
 from sparsewise.kernels.cpu.grouping import first_outside, group
-from sparsewise.kernels.cpu.memory import look_ahead, prefetch, prefetch_rows, row_of
+from sparsewise.kernels.cpu.memory import AT_ONCE, look_ahead, prefetch, prefetch_rows, row_of
 from sparsewise.kernels.cpu.precision import row_key, store, widen, workspace
 from sparsewise.kernels.cpu.summing import scaled
 from sparsewise.kernels.cpu.threads import share
 from sparsewise.kernels.jit import cached, inner
+
+
+@inner
+def _id_near(ids: Any, position: int) -> Any:
+    return row_of(ids, 0)[min(position, len(ids) - 1)]
 
 
 @inner
@@ -22,17 +27,18 @@ def _fetch(
     slots: Any, last: Any, history: Any, now: int, first_open: int, noise_key: int,
 ) -> Any:  # fmt: skip
     """The row of `ids[position]`: in the table if it is current, or else caught up in `target`."""
-    row, ahead, width = ids[position], ids[min(position + early, len(ids) - 1)], weight.shape[1]
+    row, ahead, width = ids[position], _id_near(ids, position + early), weight.shape[1]
     if last is None:
         prefetch_rows((row_of(weight, ahead),), width, 0)
     else:
-        prefetch((row_of(slots, 0), row_of(last, 0)), ids[min(position + 2 * early, len(ids) - 1)])
+        if position % AT_ONCE == 0:
+            for soon in range(position + early, position + early + AT_ONCE):
+                prefetch((row_of(slots, 0), row_of(last, 0)), _id_near(ids, soon + early + AT_ONCE))
+                prefetch(rows_of(_id_near(ids, soon), weight, mean, square, slots), 0)
         if last[ahead] == now:
-            prefetch_rows((row_of(weight, ahead),), width, 0)
+            prefetch_rows((row_of(weight, ahead),), width, 1)
         else:
-            place = slot_of(slots, ahead)
-            coming = row_of(weight, ahead), row_of(mean, place), row_of(square, place)
-            prefetch_rows(coming, width, 0)
+            prefetch_rows(rows_of(ahead, weight, mean, square, slots), width, 1)
         if last[row] != now:
             slot = slot_of(slots, row)
             work = workspace(target, row_of(scratch, part))

@@ -6,15 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from sparsewise.kernels.cpu.catch_up import catch_up, slot_of
-from sparsewise.kernels.cpu.memory import look_ahead, prefetch, prefetch_rows, row_of
+from sparsewise.kernels.cpu.catch_up import catch_up, rows_of, slot_of
+from sparsewise.kernels.cpu.memory import AT_ONCE, look_ahead, prefetch, prefetch_rows, row_of
 from sparsewise.kernels.cpu.precision import load, row_key, store, widen, workspace
 from sparsewise.kernels.cpu.threads import share
 from sparsewise.kernels.formula import Formula
 from sparsewise.kernels.jit import cached, inner
-
-# In a large table every row waits for a walk of the page tables. Those of this many rows are started together.
-_AT_ONCE = 4
 
 
 @inner(fastmath={"reassoc"})
@@ -62,9 +59,7 @@ def _step_row(
 
 @inner
 def _rows_at(position: int, rows: Any, gradient: Any, weight: Any, mean: Any, square: Any, slots: Any) -> Any:
-    row = row_of(rows, 0)[position]
-    slot = slot_of(slots, row)
-    return row_of(weight, row), row_of(mean, slot), row_of(square, slot), row_of(gradient, position)
+    return (*rows_of(row_of(rows, 0)[position], weight, mean, square, slots), row_of(gradient, position))
 
 
 @inner
@@ -78,10 +73,10 @@ def _update(
     stop = len(rows) * (part + 1) // parts
     early = look_ahead(weight, 2 + (mean is not None) + (square is not None))
     for position in range(len(rows) * part // parts, stop):
-        prefetch((row_of(slots, 0), row_of(last, 0)), rows[min(position + 2 * early + _AT_ONCE, stop - 1)])
+        prefetch((row_of(slots, 0), row_of(last, 0)), rows[min(position + 2 * early + AT_ONCE, stop - 1)])
         prefetch((row_of(row_square, 0),), rows[min(position + early, stop - 1)])
-        if position % _AT_ONCE == 0:
-            for soon in range(position + early, position + early + _AT_ONCE):
+        if position % AT_ONCE == 0:
+            for soon in range(position + early, position + early + AT_ONCE):
                 prefetch(_rows_at(min(soon, stop - 1), rows, gradient, weight, mean, square, slots), 0)
         coming = _rows_at(min(position + early, stop - 1), rows, gradient, weight, mean, square, slots)
         prefetch_rows(coming, width, 1)
