@@ -36,7 +36,10 @@ def row_of(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, pointers: Any, index: Any) -> Any:
-    """Ask for `pointer[index]` of each pointer in a tuple that is not None."""
+    """Ask for `pointer[index]` of each pointer in a tuple that is not None. Any address is safe to ask for.
+
+    It goes to the second-level cache. Into the first, Zen 4 fetches scattered rows as little as half as fast.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         int32 = ir.IntType(32)
@@ -45,7 +48,7 @@ def prefetch(_: Any, pointers: Any, index: Any) -> Any:
         for pointer_type, pointer in zip(pointers, cgutils.unpack_tuple(builder, arguments[0]), strict=True):
             if pointer_type != types.none:
                 address = builder.bitcast(builder.gep(pointer, [arguments[1]]), cgutils.voidptr_t)
-                builder.call(function, [address, int32(0), int32(3), int32(1)])  # read, keep close, data
+                builder.call(function, [address, int32(0), int32(2), int32(1)])  # read, second level, data
         return context.get_dummy_value()
 
     return types.none(pointers, types.intp), emit

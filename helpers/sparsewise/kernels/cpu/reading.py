@@ -66,6 +66,7 @@ def _gather(
     early = look_ahead(output, _rows_read(*table))
     for position in range(len(ids) * part // parts, len(ids) * (part + 1) // parts):
         target = row_of(output, position)
+        prefetch_rows((row_of(output, position + early),), output.shape[1], 0)
         source, written = _fetch(ids, position, early, target, scratch, part, *table)
         if not written:
             for column in range(output.shape[1]):

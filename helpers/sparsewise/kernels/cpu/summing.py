@@ -59,6 +59,7 @@ def _add_up(
         for place in range(starts[start], starts[end]):
             coming = row_of(values, _source(sources, order[min(place + early, final)]))
             prefetch_rows((coming,), width, 0)
+            prefetch_rows((row_of(sums, index + block + early),), width, 0)
             position = order[place]
             addend = row_of(values, _source(sources, position))
             total = workspace(row_of(sums, index), totals)
