@@ -18,13 +18,13 @@ from sparsewise.eager import never_compiled
 from sparsewise.kernels import kernels_for
 from sparsewise.kernels.formula import LOW_PRECISION
 
-_unshared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_unshared: set[weakref.ref[torch.UntypedStorage]] = set()  # faster than a WeakSet
 
 
 def as_gradient(indices: Tensor, values: Tensor, shape: torch.Size, *, hand_over: bool = False) -> Tensor:
     """A coalesced tensor of ascending, distinct `indices`. With `hand_over`, the hook will not copy it."""
     if hand_over:
-        _unshared.add(values.untyped_storage())
+        _unshared.add(weakref.ref(values.untyped_storage(), _unshared.discard))
     return torch.sparse_coo_tensor(
         indices, values, shape, device=values.device, is_coalesced=True, check_invariants=False
     )
@@ -43,7 +43,7 @@ def _take_over(parameter: Tensor) -> None:
     gradient = parameter.grad
     if gradient is None or not gradient.is_sparse:
         return
-    if _unshared and (storage := gradient._values().untyped_storage()) in _unshared:
+    if _unshared and (storage := weakref.ref(gradient._values().untyped_storage())) in _unshared:
         _unshared.discard(storage)
         gradient._coalesced_(True)  # autograd drops the flag when it stores a gradient
     else:

@@ -31,7 +31,15 @@ class Lagging(Protocol):
     def current_weight(self) -> Tensor | None: ...
 
 
-lagging: weakref.WeakValueDictionary[int, Lagging] = weakref.WeakValueDictionary()  # by id(parameter)
+class _LaggingTables(weakref.WeakValueDictionary[int, Lagging]):
+    data: dict[int, weakref.ref[Lagging]]
+
+    def get(self, key: int) -> Lagging | None:  # type: ignore[override]
+        """Every lookup and step asks, and the parent's method raises an exception for each miss."""
+        return held() if (held := self.data.get(key)) else None
+
+
+lagging = _LaggingTables()  # by id(parameter)
 read_by_rows: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
@@ -42,7 +50,8 @@ def _table(weight: Tensor) -> Table:
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int, learning: bool) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, batch: tuple[Tensor, int, bool]) -> Tensor:
+        ids, padding, learning = batch  # as one argument, which autograd need not look into
         ctx.shape, ctx.padding, kernels = weight.shape, padding, kernels_for(weight)
         if kernels is reference or not learning:
             ctx.save_for_backward(ids, None)
@@ -53,7 +62,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     @never_compiled
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         (ids, groups), values = ctx.saved_tensors, upstream.contiguous()
         # Under create_graph=True, only torch's own operations can be differentiated again.
         kernels = reference if values.requires_grad and torch.is_grad_enabled() else kernels_for(values)
@@ -62,7 +71,7 @@ class _Gather(torch.autograd.Function):
             rows, sums = kernels.sum_duplicates(ids, values, ctx.shape[0], ctx.padding)
         else:
             rows, sums = kernels.sum_groups(values, ctx.shape[1:], groups)
-        return as_gradient(rows, sums, ctx.shape, hand_over=True), None, None, None
+        return as_gradient(rows, sums, ctx.shape, hand_over=True), None
 
 
 class _Pool(torch.autograd.Function):
@@ -111,7 +120,7 @@ def _untraced(function: Callable[..., Any], *arguments: Any, **options: Any) -> 
 
 def _gather(weight: Tensor, ids: Tensor, padding: int = -1) -> Tensor:
     if not torch.compiler.is_compiling() or weight.dim() != 2:
-        return _untraced(_Gather.apply, weight, ids, padding, _is_learning(weight))
+        return _untraced(_Gather.apply, weight, (ids, padding, _is_learning(weight)))
     # The compiler can trace torch's own sparse backward, so the gradient comes from there.
     stored = torch.embedding(weight, ids, padding, False, True)
     return _current_rows(weight.detach(), ids) + (stored - stored.detach())

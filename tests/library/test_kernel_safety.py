@@ -12,7 +12,7 @@ from library_tools import ROWS, WIDTH, assert_identical, batches, make_model, sn
 from torch import nn
 
 import sparsewise as sw
-from sparsewise.kernels.cpu import arrays, threads
+from sparsewise.kernels.cpu import buffers, threads
 
 STEP = """
 import torch, sparsewise as sw
@@ -92,20 +92,20 @@ def test_the_users_tensors_can_still_be_resized():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_memory_is_reused_only_once_nothing_refers_to_it(dtype):
-    first = arrays.allocate((1000, 777), dtype).fill_(1)
+    first = buffers.allocate((1000, 777), dtype).fill_(1)
     address, corner = first.data_ptr(), first[:1].detach()
     del first
-    second = arrays.allocate((1000, 777), dtype).fill_(2)
+    second = buffers.allocate((1000, 777), dtype).fill_(2)
     assert second.data_ptr() != address and (corner == 1).all()
     del corner
-    assert arrays.allocate((1000, 777), dtype).data_ptr() == address
+    assert buffers.allocate((1000, 777), dtype).data_ptr() == address
 
 
 def test_idle_memory_is_bounded():
-    held = [arrays.allocate((size << 20,), torch.float16) for size in (50, 50, 20, 63, 100)]
+    held = [buffers.allocate((size << 20,), torch.float16) for size in (50, 50, 20, 63, 100)]
     assert len({tensor.data_ptr() for tensor in held}) == len(held)
     held.clear()
-    assert 0 < sum(len(block) for block, _ in arrays._kept) <= 128 << 20
+    assert 0 < sum(len(block) for block, _ in buffers._kept) <= 128 << 20
 
 
 @on_linux

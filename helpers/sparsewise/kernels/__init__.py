@@ -14,7 +14,10 @@ from torch import Tensor
 
 from sparsewise.kernels import reference
 
-IMPORTING_PROCESS = os.getpid()
+forked: list[bool] = []  # not empty in a forked child
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: forked.append(True))
+
 _FUSED_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _choice = os.environ.get("SPARSEWISE_KERNELS") or "auto"
 if _choice not in ("auto", "torch"):

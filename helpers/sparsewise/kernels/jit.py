@@ -23,7 +23,7 @@ _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file_
 def cached(function: Callable[..., Any]) -> Any:
     """Compile on first use, and keep the result on disk if any cache folder can be written."""
     function.__qualname__ += f"_{_SOURCES:08x}"
-    jit = functools.partial(numba.njit, function, nogil=True, **OPTIONS)
+    jit = functools.partial(numba.njit, function, nogil=True, **{**OPTIONS, "_nrt": True})  # it may allocate
     try:
         return jit(cache=True)
     except RuntimeError:

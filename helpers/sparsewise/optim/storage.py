@@ -19,6 +19,8 @@ from sparsewise.optim.rules import Group, Rule, State
 
 # Marks state loaded from a dense torch optimizer, whose first gradient here has yet to choose its storage.
 IMPORTED = "imported"
+_NO_MOMENTS = tuple(Table._field_defaults.values())
+_PLACE = {name: place for place, name in enumerate(Table._fields)}
 
 
 def moments_in(state: State, rule: Rule) -> dict[str, Tensor]:
@@ -179,18 +181,24 @@ def ready_table(parameter: Tensor, state: State, rule: Rule, roles: list[str]) -
     """`table_of` for the usual step, at which nothing needs allocating, converting or refusing; or else None."""
     if len(state) != len(roles) + 1 or "step" not in state:
         return None
-    fields, shape, device, dtype = {}, parameter.shape, parameter.device, arithmetic_dtype(parameter.dtype)
+    fields: list[Any] = [parameter, *_NO_MOMENTS]
+    shape, device, dtype = parameter.shape, parameter.device, arithmetic_dtype(parameter.dtype)
     for role in roles:
         moment = state.get(rule.keys[role])
-        if moment is None or moment.dtype != dtype or moment.device != device or not moment.is_contiguous():
+        if (
+            moment is None
+            or moment.dtype is not dtype
+            or moment.device != device
+            or not moment.is_contiguous()
+        ):
             return None
         if moment.shape == shape:
-            fields[role] = moment
+            fields[_PLACE[role]] = moment
         elif role == "square" and moment.shape == shape[:1]:
-            fields["row_square"] = moment
+            fields[_PLACE["row_square"]] = moment
         else:
             return None
-    return Table(parameter, **fields)  # type: ignore[arg-type]
+    return tuple.__new__(Table, fields)
 
 
 def grown(state: State, rule: Rule, group: Group, parameter: Tensor) -> State:

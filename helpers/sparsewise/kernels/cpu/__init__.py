@@ -1,6 +1,7 @@
 """The fused CPU kernels, behind the same functions as `reference`.
 
-On a small batch this file's Python costs as much as the kernels, so it makes few calls into torch.
+On a small batch this file's Python costs as much as the kernels, so it makes few calls, and passes tensors by
+address. Each is contiguous, on the CPU, of the dtype that its kernel assumes, and held in a variable meanwhile.
 """
 
 from __future__ import annotations
@@ -13,95 +14,105 @@ import torch
 from torch import Tensor
 
 from sparsewise.kernels.cpu import grouping, reading, stepping, summing
-from sparsewise.kernels.cpu.arrays import allocate, borrow, working_space
-from sparsewise.kernels.cpu.threads import OPENMP, split
+from sparsewise.kernels.cpu.buffers import allocate
+from sparsewise.kernels.cpu.threads import OPENMP, allowed
 from sparsewise.kernels.formula import Formula, Table, arithmetic_dtype, out_of_range
 
-_APART = 32  # unused elements between threads' scratch rows, so that they share no cache line
-_NO_GROUPS = np.empty((3, 0), np.int64)  # None would compile each lookup twice
+# How each dtype is stored, and computed with. numba has no 16-bit floats, so they travel as integers.
+_DTYPES = {
+    torch.float32: (np.dtype(np.float32), np.dtype(np.float32)),
+    torch.float64: (np.dtype(np.float64), np.dtype(np.float64)),
+    torch.bfloat16: (np.dtype(np.uint16), np.dtype(np.float32)),
+    torch.float16: (np.dtype(np.int16), np.dtype(np.float32)),
+}
+_NO_BACKLOG = None, None, 0, 0, 0
 
 
 class Bags(NamedTuple):
-    bounds: np.ndarray
+    bounds: Tensor
     sources: Tensor  # the bag of each id
     scales: Tensor | None
 
 
-def _optional(tensor: Tensor | None) -> np.ndarray | None:
-    return None if tensor is None else borrow(tensor)
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
 
-def _ids(ids: Tensor) -> np.ndarray:
+def _ids(ids: Tensor) -> Tensor:
     if not ids.is_cpu:
         raise RuntimeError(
             f"The ids are on {ids.device} and the table is on the CPU. Move them to one device."
         )
-    if ids.dtype == torch.int64 and ids.is_contiguous():
-        return borrow(ids, (ids.numel(),))
-    return ids.to(torch.int64, memory_format=torch.contiguous_format, copy=True).numpy().reshape(-1)
+    return ids if ids.dtype is torch.int64 and ids.is_contiguous() else ids.long().contiguous()
 
 
-def _arrays(table: Table, row_count: int, width: int) -> tuple[Any, ...]:
+def _addresses(table: Table, shape: torch.Size) -> tuple[Any, ...]:
+    """The arguments of `table_at`."""
     weight, mean, square, _, _, _, slots, backlog, noise_key = table
-    behind: tuple[Any, ...] = (None, None, 0, 0)
+    behind: tuple[Any, ...] = _NO_BACKLOG
     if backlog is not None:
-        behind = (borrow(backlog.last), borrow(backlog.history), backlog.now, backlog.first_open)
-    # The kernels find a moment's row by its width alone, so the count of rows need not be the moment's own.
-    shape = row_count, width
+        last, history, now, first_open, _, _ = backlog
+        behind = last.data_ptr(), history.data_ptr(), history.shape[0], now, first_open
     return (
-        borrow(weight, shape),
-        None if mean is None else borrow(mean, shape),
-        None if square is None else borrow(square, shape),
-        None if slots is None else borrow(slots),
+        *_DTYPES[weight.dtype],
+        shape[0],
+        _width(shape),
+        weight.data_ptr(),
+        None if mean is None else mean.data_ptr(),
+        None if square is None else square.data_ptr(),
+        None if slots is None else slots.data_ptr(),
         *behind,
         noise_key,
     )
 
 
-def _real(dtype: torch.dtype) -> type:
-    return np.float64 if dtype == torch.float64 else np.float32
+def _width(shape: tuple[int, ...]) -> int:
+    return shape[1] if len(shape) == 2 else math.prod(shape[1:])
 
 
-def _team(rows: int, width: int, dtype: torch.dtype) -> tuple[int, int, int, np.ndarray]:
-    """How every threaded kernel's arguments begin. Each part gets two scratch rows, `part` and `parts + part`."""
-    threads, parts = split(rows * width)
-    return OPENMP, threads, parts, np.empty((2 * parts, width + _APART), _real(dtype))
-
-
-def _refuse(outside: int, batch: np.ndarray, row_count: int) -> None:
-    if outside >= 0:
-        raise out_of_range(batch[outside], row_count)
+def _refusal(ids: Tensor, row_count: int) -> IndexError:
+    return out_of_range(int(ids[(ids < 0) | (ids >= row_count)][0]), row_count)
 
 
 def are_distinct_rows(ids: Tensor, row_count: int) -> bool:
-    outside, ascending = grouping.survey(batch := _ids(ids), row_count)
-    _refuse(outside, batch, row_count)
+    ids = _ids(ids)
+    outside, ascending = grouping.survey(ids.data_ptr(), ids.numel(), row_count)
+    if outside >= 0:
+        raise _refusal(ids, row_count)
     return ascending
 
 
 def _add_up(
-    values: Tensor, row_shape: tuple[int, ...], groups: Any, sources: Any = None, scales: Any = None
+    values: Tensor,
+    row_shape: list[int] | tuple[int, ...],
+    groups: Tensor,
+    distinct: int,
+    sources: int | None = None,
+    scales: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    distinct, dtype, width = groups.item(1, -1), values.dtype, math.prod(row_shape)
-    sums = allocate((distinct, *row_shape), dtype)
-    addends = borrow(values, (values.numel() // max(width, 1), width))
-    team = _team(groups.item(2, distinct), width, dtype)
-    summing.add_up(*team, groups, addends, sources, scales, borrow(sums, (distinct, width)))
-    return torch.from_numpy(groups[1:2, :distinct].copy()), sums
+    dtype = values.dtype
+    rows, sums = allocate((1, distinct), torch.int64), allocate((distinct, *row_shape), dtype)
+    summing.add_up(
+        OPENMP, allowed(), *_DTYPES[dtype], groups.data_ptr(), groups.shape[1], math.prod(row_shape),
+        values.data_ptr(), sources, scales, rows.data_ptr(), sums.data_ptr(),
+    )  # fmt: skip
+    return rows, sums
 
 
 def sum_duplicates(ids: Tensor, values: Tensor, row_count: int, padding: int = -1) -> tuple[Tensor, Tensor]:
-    batch, shape = _ids(ids), values.shape
-    if shape[0] != len(batch):
-        raise ValueError(f"Values of shape {tuple(shape)} need one row for each of {len(batch)} ids.")
-    groups = working_space(grouping.shape_of_groups(len(batch)), torch.int64)
-    _refuse(grouping.group(batch, row_count, padding, groups), batch, row_count)
-    return _add_up(values, shape[1:], groups)
+    ids, (count, *row_shape) = _ids(ids), values.shape
+    if count != ids.numel():
+        raise ValueError(f"Values of shape {tuple(values.shape)} need one row for each of {ids.numel()} ids.")
+    groups = allocate(grouping.shape_of_groups(count), torch.int64)
+    distinct = grouping.group(ids.data_ptr(), count, row_count, padding, groups.data_ptr())
+    if distinct < 0:
+        raise _refusal(ids, row_count)
+    return _add_up(values, row_shape, groups, distinct)
 
 
 def room_for_groups(ids: Tensor) -> Tensor:
     """For `gather` or `pool` to sort the ids into, and `sum_groups` to read."""
-    return torch.from_numpy(working_space(grouping.shape_of_groups(ids.numel()), torch.int64))
+    return allocate(grouping.shape_of_groups(ids.numel()), torch.int64)
 
 
 def sum_groups(
@@ -112,25 +123,25 @@ def sum_groups(
     scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`sum_duplicates` of ids that are sorted already. With the `sources` of bags, `values` has a row a bag."""
-    # A saved-tensor hook may have repacked them.
-    packed = [None if tensor is None else tensor.contiguous() for tensor in (groups, sources, scales)]
-    return _add_up(values, row_shape, *map(_optional, packed))
+    groups = groups.contiguous()  # a saved-tensor hook may have repacked them
+    distinct = grouping.count_distinct(groups.data_ptr(), groups.shape[1])
+    if sources is None:
+        return _add_up(values, row_shape, groups, distinct)
+    sources = sources.contiguous()
+    scales = None if scales is None else scales.to(arithmetic_dtype(values.dtype)).contiguous()
+    return _add_up(values, row_shape, groups, distinct, sources.data_ptr(), _address(scales))
 
 
 def gather(table: Table, ids: Tensor, groups: Tensor | None = None, padding: int = -1) -> Tensor:
     """With `groups`, it also sorts the ids other than `padding` into them."""
-    batch, dtype, (row_count, *row_shape) = _ids(ids), table.weight.dtype, table.weight.shape
-    count, width = len(batch), math.prod(row_shape)
-    output = allocate((*ids.shape, *row_shape), dtype)
-    outside = reading.gather(
-        *_team(count, width, dtype),
-        batch,
-        _arrays(table, row_count, width),
-        padding,
-        _NO_GROUPS if groups is None else borrow(groups),
-        borrow(output, (count, width)),
-    )
-    _refuse(outside, batch, row_count)
+    ids, shape = _ids(ids), table.weight.shape
+    row_count, *row_shape = shape
+    output = allocate((*ids.shape, *row_shape), table.weight.dtype)
+    if not reading.gather(
+        OPENMP, allowed(), _addresses(table, shape), ids.data_ptr(), ids.numel(), padding,
+        0 if groups is None else groups.data_ptr(), output.data_ptr(),
+    ):  # fmt: skip
+        raise _refusal(ids, row_count)
     return output
 
 
@@ -138,46 +149,47 @@ def describe_bags(
     ids: Tensor, bounds: Tensor, padding: int, mean: bool, weights: Tensor | None, like: Tensor
 ) -> Bags | None:
     """None if `bounds` does not divide `ids` into bags."""
-    real, count = arithmetic_dtype(like.dtype), ids.numel()
+    ids, real, count = _ids(ids), arithmetic_dtype(like.dtype), ids.numel()
     shares = allocate((count,), real) if mean else None
     scales = shares if weights is None else allocate((count,), real).copy_(weights)
-    bags = Bags(_ids(bounds).copy(), allocate((count,), torch.int32), scales)
-    valid = reading.describe_bags(_ids(ids), bags.bounds, padding, borrow(bags.sources), _optional(shares))
+    bags = Bags(_ids(bounds).clone(), allocate((count,), torch.int32), scales)
+    valid = reading.describe_bags(
+        ids.data_ptr(), count, bags.bounds.data_ptr(), bounds.numel(), padding, bags.sources.data_ptr(),
+        _address(shares), _DTYPES[real][1],
+    )  # fmt: skip
     return bags if valid else None
 
 
 def pool(table: Table, ids: Tensor, bags: Bags, groups: Tensor | None, padding: int) -> Tensor:
-    batch, dtype, (row_count, width) = _ids(ids), table.weight.dtype, table.weight.shape
-    output = allocate((len(bags.bounds) - 1, width), dtype)
-    matrix, team = borrow(output), _team(len(batch), width, dtype)
-    outside = reading.pool(
-        *team,
-        batch,
-        _arrays(table, row_count, width),
-        padding,
-        _NO_GROUPS if groups is None else borrow(groups),
-        matrix,
-        bags.bounds,
-        _optional(bags.scales),
-        np.empty(team[-1].shape, matrix.dtype),
-    )
-    _refuse(outside, batch, row_count)
+    ids, shape, bag_count = _ids(ids), table.weight.shape, bags.bounds.numel() - 1
+    output = allocate((bag_count, shape[1]), table.weight.dtype)
+    if not reading.pool(
+        OPENMP, allowed(), _addresses(table, shape), ids.data_ptr(), ids.numel(), padding,
+        0 if groups is None else groups.data_ptr(), output.data_ptr(), bag_count, bags.bounds.data_ptr(),
+        _address(bags.scales),
+    ):  # fmt: skip
+        raise _refusal(ids, shape[0])
     return output
 
 
 def update(table: Table, rows: Tensor, gradient: Tensor | None, formula: Formula) -> None:
-    """`rows` must have passed `are_distinct_rows`, and `gradient` must have the weight's dtype."""
-    batch, dtype, (row_count, *row_shape) = _ids(rows), table.weight.dtype, table.weight.shape
-    count, width = len(batch), math.prod(row_shape)
-    gradient = None if gradient is None else gradient.contiguous()
+    """`rows` must have passed `are_distinct_rows`."""
+    rows, (weight, _, _, row_square, peak, velocity, _, _, _) = _ids(rows), table
+    gradient_at = stored = None
+    if gradient is not None:
+        gradient = gradient.contiguous()
+        gradient_at, stored = gradient.data_ptr(), _DTYPES[gradient.dtype][0]
     stepping.update(
-        *_team(count, width, dtype),
-        batch,
-        None if gradient is None else borrow(gradient, (count, width)),
-        np.array(tuple(formula), _real(dtype)),
-        None if table.row_square is None else borrow(table.row_square, (row_count, 1)),
-        None if table.peak is None else borrow(table.peak, (row_count, width)),
-        None if table.velocity is None else borrow(table.velocity, (row_count, width)),
-        *_arrays(table, row_count, width),
+        OPENMP,
+        allowed(),
+        _addresses(table, weight.shape),
+        tuple(map(float, formula)),
+        rows.data_ptr(),
+        rows.numel(),
+        gradient_at,
+        stored,
+        None if row_square is None else row_square.data_ptr(),
+        None if peak is None else peak.data_ptr(),
+        None if velocity is None else velocity.data_ptr(),
     )
-    torch.autograd.graph.increment_version(table.weight)
+    torch.autograd.graph.increment_version(weight)

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from sparsewise.kernels.cpu.memory import row_of
+from sparsewise.kernels.cpu.memory import array_at, row_of
 from sparsewise.kernels.cpu.precision import widen
 from sparsewise.kernels.formula import (
+    ENTRY_SIZE,
     MEAN_MEAN,
     MEAN_WEIGHT,
     PAIRS,
@@ -18,6 +19,25 @@ from sparsewise.kernels.formula import (
     WEIGHT_WEIGHT,
 )
 from sparsewise.kernels.jit import inner
+
+
+@inner
+def table_at(
+    stored: Any, real: Any, row_count: int, width: int, weight_at: int, mean_at: Any, square_at: Any, slots_at: Any,
+    last_at: Any, history_at: Any, entries: int, now: int, first_open: int, noise_key: int,
+) -> Any:  # fmt: skip
+    """A table's arrays, from their addresses. A moment may have fewer rows; only its width is used."""
+    return (
+        array_at(weight_at, (row_count, width), stored),
+        array_at(mean_at, (row_count, width), real),
+        array_at(square_at, (row_count, width), real),
+        array_at(slots_at, (row_count,), np.int32),
+        array_at(last_at, (row_count,), np.int32),
+        array_at(history_at, (entries, ENTRY_SIZE), np.float64),
+        now,
+        first_open,
+        noise_key,
+    )
 
 
 @inner

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsewise.kernels.cpu.memory import row_of
+from sparsewise.kernels.cpu.memory import array_at, row_of
 from sparsewise.kernels.jit import cached, inner
 
 _MOST_DIGIT_BITS = 12  # a count for each digit still fits the fastest cache
@@ -36,8 +36,9 @@ def first_outside(ids: Any, row_count: int) -> int:
 
 
 @cached
-def survey(ids: Any, row_count: int) -> tuple[int, bool]:
+def survey(ids_at: int, count: int, row_count: int) -> tuple[int, bool]:
     """`first_outside`, and whether the ids strictly ascend."""
+    ids = array_at(ids_at, (count,), np.int64)
     descents = 0
     for position in range(len(ids) - 1):
         descents += ids[position] >= ids[position + 1]
@@ -53,11 +54,20 @@ def _bit_length(number: int) -> int:
 
 
 @cached
-def group(ids: Any, row_count: int, padding: int, groups: Any) -> int:
-    """Radix-sort the ids other than `padding` into `groups`, keeping equal ones in order. Returns `first_outside`."""
-    outside = first_outside(ids, row_count)
-    if outside >= 0:
-        return outside
+def count_distinct(groups_at: int, room: int) -> int:
+    return array_at(groups_at, (3, room), np.int64)[1, -1]
+
+
+@cached
+def group(ids_at: int, length: int, row_count: int, padding: int, groups_at: int) -> int:
+    """Radix-sort the ids other than `padding` into groups, keeping equal ones in order.
+
+    Returns how many are distinct, or -1 if one is outside the table.
+    """
+    ids = array_at(ids_at, (length,), np.int64)
+    groups = array_at(groups_at, (3, length + _FEWEST_COUNTS), np.int64)
+    if first_outside(ids, row_count) >= 0:
+        return -1
     id_bits, position_bits = _bit_length(row_count - 1), _bit_length(len(ids))
     most_bits = min(_MOST_DIGIT_BITS, _bit_length(groups.shape[1]) - 1)
     passes = (id_bits + most_bits - 1) // most_bits
@@ -99,4 +109,4 @@ def group(ids: Any, row_count: int, padding: int, groups: Any) -> int:
         previous = row
     starts[distinct] = kept
     groups[1, -1] = distinct
-    return -1
+    return distinct

@@ -1,4 +1,4 @@
-"""Raw access to rows from compiled code: pointers, prefetching and bit casts."""
+"""Raw access to rows from compiled code: addresses, pointers, prefetching, streaming and bit casts."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
 
 from sparsewise.kernels.jit import inner
 
@@ -16,6 +17,26 @@ AT_ONCE = 4
 _BYTES_AHEAD = 8192  # between asking for a row and using it
 _CACHE_LINE = 64
 _PREFETCHED_BYTES = 1024  # the hardware follows a longer row by itself
+_STREAMED_AT_ONCE = 32  # bytes
+_WORTH_STREAMING = 2 << 20  # bytes a thread: more than its own cache holds
+
+
+@intrinsic
+def array_at(_: Any, address: Any, shape: Any, dtype: Any) -> Any:
+    """The C-ordered array at a tensor's `data_ptr()`, or None for None."""
+    if address == types.none:
+        return types.none(address, shape, dtype), lambda context, *_: context.get_dummy_value()
+    kind = types.Array(dtype.dtype, len(shape), "C")
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, sizes = context.make_array(kind)(context, builder), cgutils.unpack_tuple(builder, arguments[1])
+        strides = [context.get_constant(types.intp, kind.dtype.bitwidth // 8)]
+        for size in sizes[:0:-1]:
+            strides.insert(0, builder.mul(strides[0], size))
+        data = builder.inttoptr(arguments[0], array.data.type)
+        return populate_array(array, data, sizes, strides, strides[-1], None)._getvalue()
+
+    return kind(types.intp, types.UniTuple(types.intp, len(shape)), dtype), emit
 
 
 @intrinsic
@@ -56,8 +77,14 @@ def prefetch(_: Any, pointers: Any, index: Any) -> Any:
 
 @inner
 def look_ahead(array: Any, together: int) -> int:
-    """How many rows early to prefetch, when `together` rows like this array's are asked for at a time."""
-    return _BYTES_AHEAD // (together * min(max(array.strides[0], 2 * _CACHE_LINE), _PREFETCHED_BYTES))
+    """How many rows early to prefetch, when `together` rows like this array's are asked for at a time.
+
+    It is a power of two.
+    """
+    size, rows = together * min(max(array.strides[0], 2 * _CACHE_LINE), _PREFETCHED_BYTES), 1
+    while 2 * rows * size <= _BYTES_AHEAD:
+        rows *= 2
+    return rows
 
 
 @intrinsic
@@ -77,6 +104,64 @@ def prefetch_rows(rows: Any, width: int, first_line: int) -> None:
         column += in_line
     if column != count:  # such rows straddle lines
         prefetch(rows, count - 1)
+
+
+@inner
+def mapped(sources: Any, index: int) -> int:
+    if sources is None:
+        return index
+    return sources[index]
+
+
+@inner
+def prefetch_burst(
+    array: Any, order: Any, sources: Any, position: int, final: int, rows: int, lead: int
+) -> None:
+    """At every `rows`-th position, ask for that many rows of `array[sources[order]]`, from `lead` positions on.
+
+    Scattered rows arrive a fifth faster when asked for in bursts, a line of each in turn, than one by one.
+    """
+    if position & (rows - 1) == 0:
+        first = (row_of(array, 0),)
+        count, in_line = (
+            min(array.shape[1], _PREFETCHED_BYTES // _itemsize(first)),
+            _CACHE_LINE // _itemsize(first),
+        )
+        for column in range(0, count + in_line * (count % in_line > 0), in_line):  # such rows straddle lines
+            for soon in range(position + lead, position + lead + rows):
+                prefetch((row_of(array, mapped(sources, order[min(soon, final)])),), min(column, count - 1))
+
+
+@inner
+def worth_streaming(array: Any, threads: int) -> bool:
+    """Whether to write these rows past the cache, which spares reading the old contents of their memory."""
+    aligned = (array.ctypes.data | array.strides[0]) % _STREAMED_AT_ONCE == 0
+    return aligned and len(array) * array.strides[0] >= threads * _WORTH_STREAMING
+
+
+@intrinsic
+def _stream(_: Any, source: Any, target: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        piece = ir.VectorType(ir.IntType(32), _STREAMED_AT_ONCE // 4).as_pointer()
+        source, target = (builder.bitcast(pointer, piece) for pointer in arguments[:2])
+        with cgutils.for_range(
+            builder, builder.udiv(arguments[2], arguments[2].type(_STREAMED_AT_ONCE))
+        ) as loop:
+            value = builder.load(builder.gep(source, [loop.index]), align=1)
+            write = builder.store(value, builder.gep(target, [loop.index]), align=_STREAMED_AT_ONCE)
+            write.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+        return context.get_dummy_value()
+
+    return types.none(source, target, types.intp), emit
+
+
+@inner
+def copy(source: Any, target: Any, count: int, streaming: bool) -> None:
+    if streaming:
+        _stream(source, target, count * _itemsize((target,)))
+    else:
+        for index in range(count):
+            target[index] = source[index]
 
 
 def _bit_cast(source: Any, target: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from numba import float32, types, uint32
 from numba.extending import overload
 
-from sparsewise.kernels.cpu.memory import bits_of, float_of
+from sparsewise.kernels.cpu.memory import bits_of, copy, float_of
 from sparsewise.kernels.formula import COLUMN_STRIDE, mix
 from sparsewise.kernels.jit import OPTIONS, inner
 
@@ -74,6 +74,33 @@ def store(work: Any, row: Any, width: int, key: int | None) -> None:
     raise TypeError("only compiled code can call this")
 
 
+def widened(row: Any, scratch: Any, width: int) -> Any:
+    """`row` itself if it has the dtype of `scratch`, or else its copy there."""
+    raise TypeError("only compiled code can call this")
+
+
+@overload(widened, jit_options=_OPTIONS, strict=False)
+def _widened(row: Any, scratch: Any, width: Any) -> Any:
+    def copied(row: Any, scratch: Any, width: int) -> Any:
+        for column in range(width):
+            scratch[column] = widen(row[column])
+        return scratch
+
+    return (lambda row, scratch, width: row) if row == scratch else copied
+
+
+def write(work: Any, row: Any, count: int, streaming: bool) -> None:
+    """Copy numbers that were computed elsewhere, rounding to nearest."""
+    raise TypeError("only compiled code can call this")
+
+
+@overload(write, jit_options=_OPTIONS, strict=False)
+def _write(work: Any, row: Any, count: Any, streaming: Any) -> Any:
+    if row.dtype in _FORMATS:
+        return lambda work, row, count, streaming: store(work, row, count, None)
+    return lambda work, row, count, streaming: copy(work, row, count, streaming)
+
+
 @overload(widen, jit_options=_OPTIONS, strict=False)
 def _widen(stored: Any) -> Any:
     if stored not in _FORMATS:
@@ -111,9 +138,3 @@ def _store(work: Any, row: Any, width: Any, key: Any) -> Any:
 @inner
 def row_key(noise_key: int, row: int) -> int:
     return _mix(_mix(np.int64(row)) + noise_key)
-
-
-@inner
-def load(row: Any, work: Any, width: int) -> None:
-    for column in range(width):
-        work[column] = widen(row[column])

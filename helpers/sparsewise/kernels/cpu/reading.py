@@ -7,12 +7,24 @@ from __future__ import annotations
 
 from typing import Any
 
-from sparsewise.kernels.cpu.catch_up import catch_up, rows_of, slot_of
+import numpy as np
+
+from sparsewise.kernels.cpu.catch_up import catch_up, rows_of, slot_of, table_at
 from sparsewise.kernels.cpu.grouping import first_outside, group
-from sparsewise.kernels.cpu.memory import AT_ONCE, look_ahead, prefetch, prefetch_rows, row_of
+from sparsewise.kernels.cpu.memory import (
+    AT_ONCE,
+    array_at,
+    copy,
+    look_ahead,
+    prefetch,
+    prefetch_burst,
+    prefetch_rows,
+    row_of,
+    worth_streaming,
+)
 from sparsewise.kernels.cpu.precision import row_key, store, widen, workspace
 from sparsewise.kernels.cpu.summing import scaled
-from sparsewise.kernels.cpu.threads import share
+from sparsewise.kernels.cpu.threads import scratch_rows, share, split
 from sparsewise.kernels.jit import cached, inner
 
 
@@ -29,7 +41,7 @@ def _fetch(
     """The row of `ids[position]`: in the table if it is current, or else caught up in `target`."""
     row, ahead, width = ids[position], _id_near(ids, position + early), weight.shape[1]
     if last is None:
-        prefetch_rows((row_of(weight, ahead),), width, 0)
+        prefetch_burst(weight, row_of(ids, 0), None, position, len(ids) - 1, early, early)
     else:
         if position % AT_ONCE == 0:
             for soon in range(position + early, position + early + AT_ONCE):
@@ -48,8 +60,8 @@ def _fetch(
                 row_of(weight, row), work, *moments, width, history, last[row], now, first_open, real, False
             )
             store(work, target, width, row_key(noise_key, row))
-            return target, True
-    return row_of(weight, row), False
+            return target
+    return row_of(weight, row)
 
 
 @inner
@@ -58,28 +70,31 @@ def _rows_read(weight: Any, mean: Any, square: Any, *_: Any) -> int:
 
 
 @inner
+def _sort_meanwhile(part: int, ids: Any, table: Any, padding: int, groups_at: int) -> None:
+    if part == 0 and groups_at:
+        group(np.int64(ids.ctypes.data), len(ids), len(table[0]), padding, groups_at)
+
+
+@inner
 def _gather(
-    part: int, parts: int, scratch: Any, ids: Any, table: Any, padding: int, groups: Any, output: Any
-) -> None:
-    if part == 0 and groups.size:
-        group(ids, len(table[0]), padding, groups)
-    early = look_ahead(output, _rows_read(*table))
+    part: int, parts: int, scratch: Any, spare: Any, ids: Any, table: Any, padding: int, groups_at: int, output: Any,
+    streaming: bool,
+) -> None:  # fmt: skip
+    _sort_meanwhile(part, ids, table, padding, groups_at)
+    width, early = output.shape[1], look_ahead(output, _rows_read(*table))
     for position in range(len(ids) * part // parts, len(ids) * (part + 1) // parts):
-        target = row_of(output, position)
-        prefetch_rows((row_of(output, position + early),), output.shape[1], 0)
-        source, written = _fetch(ids, position, early, target, scratch, part, *table)
-        if not written:
-            for column in range(output.shape[1]):
-                target[column] = source[column]
+        if not streaming:
+            prefetch_rows((row_of(output, position + early),), width, 0)
+        source = _fetch(ids, position, early, row_of(spare, part), scratch, part, *table)
+        copy(source, row_of(output, position), width, streaming)
 
 
 @inner
 def _pool(
-    part: int, parts: int, scratch: Any, ids: Any, table: Any, padding: int, groups: Any, output: Any, bounds: Any,
-    scales: Any, spare: Any,
+    part: int, parts: int, scratch: Any, spare: Any, ids: Any, table: Any, padding: int, groups_at: int, output: Any,
+    bounds: Any, scales: Any,
 ) -> None:  # fmt: skip
-    if part == 0 and groups.size:
-        group(ids, len(table[0]), padding, groups)
+    _sort_meanwhile(part, ids, table, padding, groups_at)
     width, early = output.shape[1], look_ahead(output, _rows_read(*table))
     for bag in range(len(output) * part // parts, len(output) * (part + 1) // parts):
         total = workspace(row_of(output, bag), row_of(scratch, parts + part))
@@ -87,15 +102,26 @@ def _pool(
             total[column] = 0
         for position in range(bounds[bag], bounds[bag + 1]):
             if ids[position] != padding:
-                source, _ = _fetch(ids, position, early, row_of(spare, part), scratch, part, *table)
+                source = _fetch(ids, position, early, row_of(spare, part), scratch, part, *table)
                 for column in range(width):
                     total[column] += scaled(scales, position, widen(source[column]))
         store(total, row_of(output, bag), width, None)
 
 
 @cached
-def describe_bags(ids: Any, bounds: Any, padding: int, bags: Any, shares: Any) -> bool:
-    """Fill in each id's bag and, for a mean, its share. False if `bounds` does not divide `ids`."""
+def describe_bags(
+    ids_at: int,
+    count: int,
+    bounds_at: int,
+    bound_count: int,
+    padding: int,
+    bags_at: int,
+    shares_at: Any,
+    real: Any,
+) -> bool:
+    """Fill in each id's bag and, for a mean, its share. False if the bounds do not divide the ids."""
+    ids, bounds = array_at(ids_at, (count,), np.int64), array_at(bounds_at, (bound_count,), np.int64)
+    bags, shares = array_at(bags_at, (count,), np.int32), array_at(shares_at, (count,), real)
     if len(bounds) < 2 or bounds[0] != 0 or bounds[len(bounds) - 1] != len(ids):
         return False
     for bag in range(len(bounds) - 1):
@@ -105,24 +131,46 @@ def describe_bags(ids: Any, bounds: Any, padding: int, bags: Any, shares: Any) -
         for position in range(bounds[bag], bounds[bag + 1]):
             bags[position] = bag
             size += ids[position] != padding
-        if shares is not None:
+        if shares_at is not None:
             for position in range(bounds[bag], bounds[bag + 1]):
                 shares[position] = 1 / max(size, 1)
     return True
 
 
 @cached
-def gather(openmp: int, threads: int, parts: int, scratch: Any, ids: Any, table: Any, *rest: Any) -> int:
-    """Returns `first_outside`, and reads nothing unless that is -1. So does `pool`."""
-    outside = first_outside(ids, len(table[0]))
-    if outside < 0:
-        share(_gather, openmp, threads, parts, (scratch, ids, table, *rest))
-    return outside
+def gather(
+    openmp: int,
+    allowed: int,
+    table: Any,
+    ids_at: int,
+    count: int,
+    padding: int,
+    groups_at: int,
+    output_at: int,
+) -> bool:
+    """False, with nothing read, if an id is outside the table. So is `pool`."""
+    stored, real, row_count, width = table[0], table[1], table[2], table[3]
+    ids, output = array_at(ids_at, (count,), np.int64), array_at(output_at, (count, width), stored)
+    if first_outside(ids, row_count) >= 0:
+        return False
+    threads, parts = split(count * width, allowed)
+    space = scratch_rows(parts, width, real), scratch_rows(parts, width, stored)
+    work = ids, table_at(*table), padding, groups_at, output, worth_streaming(output, threads)
+    share(_gather, openmp, threads, parts, space + work)
+    return True
 
 
 @cached
-def pool(openmp: int, threads: int, parts: int, scratch: Any, ids: Any, table: Any, *rest: Any) -> int:
-    outside = first_outside(ids, len(table[0]))
-    if outside < 0:
-        share(_pool, openmp, threads, parts, (scratch, ids, table, *rest))
-    return outside
+def pool(
+    openmp: int, allowed: int, table: Any, ids_at: int, count: int, padding: int, groups_at: int, output_at: int,
+    bag_count: int, bounds_at: int, scales_at: Any,
+) -> bool:  # fmt: skip
+    stored, real, row_count, width = table[0], table[1], table[2], table[3]
+    ids, output = array_at(ids_at, (count,), np.int64), array_at(output_at, (bag_count, width), stored)
+    if first_outside(ids, row_count) >= 0:
+        return False
+    threads, parts = split(count * width, allowed)
+    space = scratch_rows(2 * parts, width, real), scratch_rows(parts, width, stored)
+    bags = array_at(bounds_at, (bag_count + 1,), np.int64), array_at(scales_at, (count,), real)
+    share(_pool, openmp, threads, parts, (*space, ids, table_at(*table), padding, groups_at, output, *bags))
+    return True

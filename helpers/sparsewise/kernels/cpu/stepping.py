@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from sparsewise.kernels.cpu.catch_up import catch_up, rows_of, slot_of
-from sparsewise.kernels.cpu.memory import AT_ONCE, look_ahead, prefetch, prefetch_rows, row_of
-from sparsewise.kernels.cpu.precision import load, row_key, store, widen, workspace
-from sparsewise.kernels.cpu.threads import share
+from sparsewise.kernels.cpu.catch_up import catch_up, rows_of, slot_of, table_at
+from sparsewise.kernels.cpu.lanes import lane_count, maximum, put, read, sqrt
+from sparsewise.kernels.cpu.memory import AT_ONCE, array_at, look_ahead, prefetch, prefetch_rows, row_of
+from sparsewise.kernels.cpu.precision import row_key, store, widened
+from sparsewise.kernels.cpu.threads import scratch_rows, share, split
 from sparsewise.kernels.formula import Formula
 from sparsewise.kernels.jit import cached, inner
 
@@ -20,16 +21,45 @@ def _add_in_any_order(total: float, addend: float) -> float:
 
 
 @inner
-def _effective(f: Formula, gradient: Any, weight: float) -> float:
-    g = f.sign * widen(gradient)
+def _effective(f: Formula, gradient: Any, weight: Any) -> Any:
+    g = f.sign * gradient
     return g + f.l2 * weight if f.l2 else g  # 0 * inf would be NaN
+
+
+@inner
+def _step_line(
+    f: Formula, at: int, count: int, row_scale: float, gradient: Any, weight: Any, mean: Any, square: Any,
+    row_square: Any, peak: Any, velocity: Any,
+) -> None:  # fmt: skip
+    """Step `count` columns, no more than a cache line, from column `at`."""
+    old = read(weight, at, count)
+    direction = g = m = _effective(f, read(gradient, at, count), old)
+    if mean is not None:
+        m = put(mean, at, count, read(mean, at, count) * f.mean_keep + f.mean_gain * g)
+        if f.mean_share:
+            direction = g + f.mean_share * m if f.gradient_share else m
+    if square is not None:
+        v = put(square, at, count, read(square, at, count) * f.square_keep + f.square_gain * g * g)
+        if peak is not None:
+            v = put(peak, at, count, maximum(read(peak, at, count), v))
+        direction = direction / (sqrt(v - m * m if f.centered else v) * f.root_scale + f.eps)
+    if row_square is not None:
+        direction = direction * row_scale
+    if velocity is not None:
+        direction = put(velocity, at, count, read(velocity, at, count) * f.velocity_keep + direction)
+    put(weight, at, count, old * f.shrink - f.lr * direction)
 
 
 @inner
 def _step_row(
     f: Formula, gradient: Any, weight: Any, mean: Any, square: Any, row_square: Any, peak: Any, velocity: Any,
-    width: int, real: Any,
+    width: int, real: Any, coming: Any, following: Any,
 ) -> None:  # fmt: skip
+    """With each line that it steps, it asks for one of the `coming` rows, and again for one of the `following`.
+
+    A processor may ignore a prefetch. Asking twice takes a tenth off the update on Zen 4.
+    """
+    row_scale = real(1)
     if row_square is not None:
         total = real(0)
         for column in range(width):
@@ -37,24 +67,16 @@ def _step_row(
             total = _add_in_any_order(total, g * g)
         row_square[0] = row_square[0] * f.square_keep + f.square_gain * (total / real(width))
         row_scale = real(1) / (np.sqrt(row_square[0]) * f.root_scale + f.eps)
-    for column in range(width):
-        old = weight[column]
-        direction = g = _effective(f, gradient[column], old)
-        m = real(0)
-        if mean is not None:
-            mean[column] = m = mean[column] * f.mean_keep + f.mean_gain * g
-            if f.mean_share:
-                direction = g + f.mean_share * m if f.gradient_share else m
-        if square is not None:
-            square[column] = v = square[column] * f.square_keep + f.square_gain * g * g
-            if peak is not None:
-                peak[column] = v = np.maximum(peak[column], v)
-            direction /= np.sqrt(v - m * m if f.centered else v) * f.root_scale + f.eps
-        if row_square is not None:
-            direction *= row_scale
-        if velocity is not None:
-            velocity[column] = direction = velocity[column] * f.velocity_keep + direction
-        weight[column] = old * f.shrink - f.lr * direction
+    rows, line, at = (gradient, weight, mean, square, row_square, peak, velocity), lane_count(weight), 0
+    while at + line <= width:
+        prefetch(coming, at)
+        _step_line(f, at, line, row_scale, *rows)
+        prefetch(following, at)
+        at += line
+    if at < width:
+        prefetch(coming, at)
+        prefetch(coming, width - 1)
+        _step_line(f, at, width - at, row_scale, *rows)
 
 
 @inner
@@ -64,12 +86,11 @@ def _rows_at(position: int, rows: Any, gradient: Any, weight: Any, mean: Any, sq
 
 @inner
 def _update(
-    part: int, parts: int, scratch: Any, rows: Any, gradient: Any, coefficients: Any, row_square: Any, peak: Any,
+    part: int, parts: int, scratch: Any, rows: Any, gradient: Any, f: Formula, row_square: Any, peak: Any,
     velocity: Any, weight: Any, mean: Any, square: Any, slots: Any, last: Any, history: Any, now: int,
     first_open: int, noise_key: int,
 ) -> None:  # fmt: skip
-    c, real, width = coefficients, scratch.dtype.type, weight.shape[1]
-    f = Formula(c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7], c[8], c[9], c[10], c[11], c[12], c[13])
+    real, width = scratch.dtype.type, weight.shape[1]
     stop = len(rows) * (part + 1) // parts
     early = look_ahead(weight, 2 + (mean is not None) + (square is not None))
     for position in range(len(rows) * part // parts, stop):
@@ -79,15 +100,12 @@ def _update(
             for soon in range(position + early, position + early + AT_ONCE):
                 prefetch(_rows_at(min(soon, stop - 1), rows, gradient, weight, mean, square, slots), 0)
         coming = _rows_at(min(position + early, stop - 1), rows, gradient, weight, mean, square, slots)
-        prefetch_rows(coming, width, 1)
 
         row = rows[position]
         slot = slot_of(slots, row)
         stored = row_of(weight, row)
-        work = workspace(stored, row_of(scratch, part))
+        work = widened(stored, row_of(scratch, part), width)
         m, v = row_of(mean, slot), row_of(square, slot)
-        if weight.itemsize == 2:
-            load(stored, work, width)
         if last is not None:
             if last[row] != now:
                 catch_up(
@@ -104,12 +122,35 @@ def _update(
                     slots is None or slot > 0,
                 )
             last[row] = now + (gradient is not None)
-        if gradient is not None:
+        if gradient is None:
+            prefetch_rows(coming, width, 1)
+        else:
+            g = widened(row_of(gradient, position), row_of(scratch, parts + part), width)
             extras = row_of(row_square, slot), row_of(peak, slot), row_of(velocity, slot)
-            _step_row(f, row_of(gradient, position), work, m, v, *extras, width, real)
+            following = _rows_at(min(position + 1, stop - 1), rows, gradient, weight, mean, square, slots)
+            _step_row(f, g, work, m, v, *extras, width, real, coming, following)
         store(work, stored, width, row_key(noise_key, row))
 
 
 @cached
-def update(openmp: int, threads: int, parts: int, *arguments: Any) -> None:
-    share(_update, openmp, threads, parts, arguments)
+def update(
+    openmp: int, allowed: int, table: Any, c: Any, rows_at: int, count: int, gradient_at: Any, gradient_dtype: Any,
+    row_square_at: Any, peak_at: Any, velocity_at: Any,
+) -> None:  # fmt: skip
+    real, row_count, width = table[1], table[2], table[3]
+    r = real.type
+    formula = Formula(
+        r(c[0]), r(c[1]), r(c[2]), r(c[3]), r(c[4]), r(c[5]), r(c[6]), r(c[7]), r(c[8]), r(c[9]), r(c[10]),
+        r(c[11]), r(c[12]), r(c[13]),
+    )  # fmt: skip
+    threads, parts = split(count * width, allowed)
+    arguments = (
+        scratch_rows(2 * parts, width, real),
+        array_at(rows_at, (count,), np.int64),
+        array_at(gradient_at, (count, width), gradient_dtype),
+        formula,
+        array_at(row_square_at, (row_count, 1), real),
+        array_at(peak_at, (row_count, width), real),
+        array_at(velocity_at, (row_count, width), real),
+    )
+    share(_update, openmp, threads, parts, arguments + table_at(*table))

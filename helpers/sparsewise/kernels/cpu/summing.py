@@ -4,12 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
-from sparsewise.kernels.cpu.memory import look_ahead, prefetch_rows, row_of
-from sparsewise.kernels.cpu.precision import store, widen, workspace
-from sparsewise.kernels.cpu.threads import share
+import numpy as np
+
+from sparsewise.kernels.cpu.memory import (
+    array_at,
+    copy,
+    look_ahead,
+    mapped,
+    prefetch_burst,
+    prefetch_rows,
+    row_of,
+    worth_streaming,
+)
+from sparsewise.kernels.cpu.precision import widen, write
+from sparsewise.kernels.cpu.threads import scratch_rows, share, split
 from sparsewise.kernels.jit import cached, inner
 
-_BLOCK_BYTES = 4096
+_BLOCK_ELEMENTS = 256  # sums are written a few at a time, so that reading goes on meanwhile
 
 
 @inner
@@ -24,13 +35,6 @@ def _first_of_part(starts: Any, distinct: int, part: int, parts: int) -> int:
 
 
 @inner
-def _source(sources: Any, position: int) -> int:
-    if sources is None:
-        return position
-    return sources[position]
-
-
-@inner
 def scaled(scales: Any, position: int, value: float) -> float:
     if scales is None:
         return value
@@ -39,8 +43,9 @@ def scaled(scales: Any, position: int, value: float) -> float:
 
 @inner
 def _add_up(
-    part: int, parts: int, scratch: Any, groups: Any, values: Any, sources: Any, scales: Any, sums: Any
-) -> None:
+    part: int, parts: int, scratch: Any, groups: Any, values: Any, sources: Any, scales: Any, sums: Any, block: int,
+    streaming: bool,
+) -> None:  # fmt: skip
     """One thread sums each id's rows in batch order, so the thread count cannot change a bit."""
     order, starts = row_of(groups, 0), row_of(groups, 2)
     distinct, width = sums.shape
@@ -49,26 +54,35 @@ def _add_up(
         _first_of_part(starts, distinct, part + 1, parts),
     )
     early, final = look_ahead(values, 1), starts[distinct] - 1
-    block = 1 if sums.itemsize == 2 else max(1, _BLOCK_BYTES // max(1, sums.strides[0]))
+    totals = row_of(scratch, part)
     for start in range(first, stop, block):
         end, index = min(start + block, stop), start
-        totals = workspace(row_of(sums, start), row_of(scratch, part))
         for element in range((end - start) * width):
             totals[element] = 0
         # One loop for a block of ids: how often each repeats is a branch that no processor predicts.
         for place in range(starts[start], starts[end]):
-            coming = row_of(values, _source(sources, order[min(place + early, final)]))
-            prefetch_rows((coming,), width, 0)
-            prefetch_rows((row_of(sums, index + block + early),), width, 0)
+            prefetch_burst(values, order, sources, place, final, early, early)
+            if not streaming:
+                prefetch_rows((row_of(sums, index + early),), width, 0)
             position = order[place]
-            addend = row_of(values, _source(sources, position))
-            total = workspace(row_of(sums, index), totals)
+            addend, offset = row_of(values, mapped(sources, position)), (index - start) * width
             for column in range(width):
-                total[column] += scaled(scales, position, widen(addend[column]))
+                totals[offset + column] += scaled(scales, position, widen(addend[column]))
             index += place + 1 == starts[index + 1]
-        store(totals, row_of(sums, start), width, None)
+        write(totals, row_of(sums, start), (end - start) * width, streaming)
 
 
 @cached
-def add_up(openmp: int, threads: int, parts: int, *arguments: Any) -> None:
-    share(_add_up, openmp, threads, parts, arguments)
+def add_up(
+    openmp: int, allowed: int, stored: Any, real: Any, groups_at: int, room: int, width: int, values_at: int,
+    sources_at: Any, scales_at: Any, rows_at: int, sums_at: int,
+) -> None:  # fmt: skip
+    groups = array_at(groups_at, (3, room), np.int64)
+    distinct = groups[1, -1]
+    count, block = groups[2, distinct], max(1, _BLOCK_ELEMENTS // max(1, width))
+    copy(row_of(groups, 1), row_of(array_at(rows_at, (distinct,), np.int64), 0), distinct, False)
+    values, sums = array_at(values_at, (room, width), stored), array_at(sums_at, (distinct, width), stored)
+    bags = array_at(sources_at, (room,), np.int32), array_at(scales_at, (room,), real)
+    threads, parts = split(count * width, allowed)
+    scratch, streaming = scratch_rows(parts, block * width, real), worth_streaming(sums, threads)
+    share(_add_up, openmp, threads, parts, (scratch, groups, values, *bags, sums, block, streaming))

@@ -7,19 +7,21 @@ second pool of threads that competes with torch's.
 from __future__ import annotations
 
 import ctypes
-import os
 from typing import Any
 
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from sparsewise.kernels import IMPORTING_PROCESS
+from sparsewise.kernels import forked
+from sparsewise.kernels.jit import cached, inner
 
 _ELEMENTS_A_THREAD = 16_384  # less work than this does not pay for waking a thread
-_PARTS_A_THREAD = 4  # a thread that is held up leaves its other parts to the rest
+_PARTS_A_THREAD = 16  # a thread that is held up leaves its other parts to the rest
+_APART = 32  # unused elements between scratch rows, so that threads share no cache line
 
 
 def _openmp_entry() -> int:
@@ -33,13 +35,24 @@ def _openmp_entry() -> int:
 OPENMP = _openmp_entry()
 
 
-def split(elements: int) -> tuple[int, int]:
+def allowed() -> int:
+    """The most threads that a kernel may use. OpenMP does not survive a fork."""
+    return torch.get_num_threads() if OPENMP and not forked else 1
+
+
+@inner
+def split(elements: int, allowed: int) -> tuple[int, int]:
     """The threads to use for this much work, and the parts to cut it into."""
     most = elements // _ELEMENTS_A_THREAD
-    threads = min(torch.get_num_threads(), most)
-    if threads < 2 or not OPENMP or os.getpid() != IMPORTING_PROCESS:  # OpenMP does not survive a fork
+    threads = min(allowed, most)
+    if threads < 2:
         return 1, 1
-    return threads, threads * min(_PARTS_A_THREAD, max(1, most // (8 * threads)))
+    return threads, threads * min(_PARTS_A_THREAD, max(1, most // (4 * threads)))
+
+
+@cached
+def scratch_rows(count: int, width: int, dtype: Any) -> Any:
+    return np.empty((count, width + _APART), dtype)
 
 
 @intrinsic
@@ -84,5 +97,6 @@ def _worker(context: Any, module: Any, job_type: Any, kernel: Any) -> Any:
     context.call_internal_no_propagate(builder, kernel.fndesc, kernel.signature, [part, parts, *arguments])
     builder.branch(take)
     builder.position_at_end(done)
+    builder.fence("seq_cst")  # streamed writes are not ordered by themselves
     builder.ret_void()
     return worker
