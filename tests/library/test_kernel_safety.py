@@ -90,22 +90,24 @@ def test_the_users_tensors_can_still_be_resized():
     assert len(ids.resize_(1000)) == len(model[0].weight.requires_grad_(False).resize_(1000, WIDTH))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_memory_is_reused_only_once_nothing_refers_to_it(dtype):
-    first = buffers.allocate((1000, 777), dtype).fill_(1)
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(torch.float32, 777), (torch.bfloat16, 777), (torch.int64, 7), (torch.int32, 77)]
+)
+def test_memory_is_reused_only_once_nothing_refers_to_it(dtype, width):
+    first = buffers.allocate((1000, width), dtype).fill_(1)
     address, corner = first.data_ptr(), first[:1].detach()
     del first
-    second = buffers.allocate((1000, 777), dtype).fill_(2)
-    assert second.data_ptr() != address and (corner == 1).all()
+    second = buffers.allocate((1000, width), dtype).fill_(2)
+    assert second.data_ptr() != address and second.dtype == dtype and (corner == 1).all()
     del corner
-    assert buffers.allocate((1000, 777), dtype).data_ptr() == address
+    assert buffers.allocate((1000, width), dtype).data_ptr() == address
 
 
 def test_idle_memory_is_bounded():
     held = [buffers.allocate((size << 20,), torch.float16) for size in (50, 50, 20, 63, 100)]
     assert len({tensor.data_ptr() for tensor in held}) == len(held)
     held.clear()
-    assert 0 < sum(len(block) for block, _ in buffers._kept) <= 128 << 20
+    assert 0 < sum(len(block) for block, _ in buffers.large.kept) <= 128 << 20
 
 
 @on_linux
@@ -140,6 +142,33 @@ if (child := os.fork()) == 0:
 print(os.waitpid(child, 0)[1])
 """
     assert python(STEP + forking).strip() == "0"
+
+
+def test_a_processor_without_wide_vectors_gives_the_same_bits(tmp_path):
+    script = """
+import torch, sparsewise as sw
+torch.manual_seed(0)
+torch.set_num_threads(1)
+table = sw.Embedding(9000, 200)
+optimizer = sw.Adam(table.parameters(), amsgrad=True)
+for ids in torch.randint(9000, (2, 9000)):
+    optimizer.zero_grad()
+    table(ids).square().sum().backward()
+    optimizer.step()
+print(table.weight.view(torch.int32).sum().item())
+"""
+    assert python(script, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path)) == python(script)
+
+
+def test_the_kernels_free_what_they_allocate():
+    counting = """
+from numba.core.runtime import rtsys
+step()
+sw.EmbeddingBag(9, 4)(torch.tensor([[1, 2]])).sum().backward()
+print(*rtsys.get_allocation_stats()[:2])
+"""
+    allocated, freed = map(int, python(STEP + counting, NUMBA_NRT_STATS="1").split())
+    assert allocated == freed > 0
 
 
 def install_copy(folder):

@@ -148,6 +148,70 @@ def test_the_bits_are_the_same_at_any_thread_count(rule, dtype, layer):
     )
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("width", [200, 201, 208])
+def test_outputs_large_enough_to_be_written_past_the_cache_are_exact(dtype, width):
+    """Only rows of a multiple of 32 bytes can be, which 200 numbers of 16 bits are not."""
+    count = torch.get_num_threads() * 6000
+    weight, ids = torch.randint(9, (4 * count, width)).to(dtype), torch.randint(4 * count, (2 * count,))
+    values = cpu.gather(Table(weight), ids)
+    assert torch.equal(values, weight[ids])
+    assert_identical(*(list(path.sum_duplicates(ids, values, len(weight))) for path in (cpu, reference)))
+
+
+def test_a_large_lookup_of_lagging_rows_gives_what_small_ones_give():
+    table = sw.Embedding(torch.get_num_threads() * 6000, 200)
+    optimizer = sw.AdamW(table.parameters(), lr=0.1)
+    optimizer.match_dense(table)
+    for ids in torch.randint(len(table.weight), (3, 2000)):
+        optimizer.zero_grad()
+        table(ids).square().sum().backward()
+        optimizer.step()
+    ids = torch.randperm(len(table.weight))
+    assert torch.equal(table(ids), torch.cat([table(few) for few in ids.split(100)]))
+    assert not torch.equal(table(ids), table.weight[ids])
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("width", [1, 7, 8, 9, 15, 16, 17, 33])
+def test_a_rows_last_columns_leave_its_neighbours_alone(dtype, width):
+    weight = torch.randn(ROWS, width, dtype=dtype)
+    stepped = run("RMSprop", weight, [(torch.tensor([5]), torch.ones(1, width, dtype=dtype))])
+    stepped["weight"] = stepped["weight"] - weight
+    for key in stepped.keys() - {"step"}:
+        assert stepped[key].nonzero().tolist() == [[5, column] for column in range(width)]
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="needs a torch with Tensor.grad_dtype")
+@pytest.mark.parametrize(
+    ("dtype", "other"), [(torch.float32, torch.float64), (torch.bfloat16, torch.float32)]
+)
+def test_a_gradient_of_another_dtype_is_read_as_that(dtype, other):
+    weight = nn.Parameter(torch.zeros(3, 20, dtype=dtype))
+    weight.grad_dtype = other
+    weight.grad = torch.sparse_coo_tensor(
+        [[1]], torch.arange(20)[None].to(other), (3, 20), check_invariants=True
+    )
+    sw.SGD([weight], lr=1).step()
+    assert torch.equal(weight, -weight.grad.to_dense().to(dtype))
+
+
+def test_state_that_was_cast_between_steps_is_read_as_what_it_is():
+    results = []
+    for cast in (False, True):
+        table = sw.Embedding.from_pretrained(torch.ones(ROWS, 3), freeze=False)
+        optimizer = sw.Adam(table.parameters(), moments="touched")
+        for ids in torch.tensor([[9, 2], [2, 17], [17, 9]]):
+            optimizer.zero_grad()
+            table(ids).square().sum().backward()
+            optimizer.step()
+            if cast:
+                state = optimizer.state[table.weight]
+                state.update(slots=state["slots"].long(), exp_avg=state["exp_avg"].double())
+        results.append(table.weight)
+    assert torch.equal(*results)
+
+
 def test_a_table_that_is_not_contiguous_trains_the_same():
     weight, steps = torch.randn(ROWS, 6), [(torch.tensor([1, 5, 1]), torch.randn(3, 6))] * 2
     torch.testing.assert_close(run("Adam", weight.T.contiguous().T, steps), run("Adam", weight, steps))

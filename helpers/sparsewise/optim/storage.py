@@ -173,7 +173,7 @@ def table_of(parameter: Tensor, state: State, rule: Rule, roles: list[str]) -> T
             role, dtype = "row_square", dtype.to_real()
         fields[role] = state[key] = state[key].to(parameter.device, dtype).contiguous()
     if "slots" in state:
-        fields["slots"] = state["slots"] = state["slots"].to(parameter.device)
+        fields["slots"] = state["slots"] = state["slots"].to(parameter.device, torch.int32).contiguous()
     return Table(parameter, **fields)  # type: ignore[arg-type]
 
 

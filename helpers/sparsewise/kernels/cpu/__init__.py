@@ -123,11 +123,11 @@ def sum_groups(
     scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`sum_duplicates` of ids that are sorted already. With the `sources` of bags, `values` has a row a bag."""
-    groups = groups.contiguous()  # a saved-tensor hook may have repacked them
+    groups = _ids(groups)  # a saved-tensor hook may have repacked them
     distinct = grouping.count_distinct(groups.data_ptr(), groups.shape[1])
     if sources is None:
         return _add_up(values, row_shape, groups, distinct)
-    sources = sources.contiguous()
+    sources = sources.int().contiguous()
     scales = None if scales is None else scales.to(arithmetic_dtype(values.dtype)).contiguous()
     return _add_up(values, row_shape, groups, distinct, sources.data_ptr(), _address(scales))
 

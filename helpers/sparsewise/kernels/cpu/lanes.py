@@ -1,6 +1,7 @@
-"""A cache line of floats as one value, with arithmetic that rounds as a single float's does.
+"""Up to a cache line of floats as one value, with arithmetic that rounds as a single float's does.
 
 LLVM vectorises plain loops by itself, but not one that prefetches, and it checks each row for overlaps first.
+There are no masks for the end of a row: they double the time of a narrow one.
 """
 
 from __future__ import annotations
@@ -14,15 +15,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-_BITS = 512
+_LINE_BITS = 512
 _INT32 = ir.IntType(32)
 
 
 class Lanes(types.Type):
-    def __init__(self, dtype: Any) -> None:
-        self.dtype, self.count = dtype, _BITS // dtype.bitwidth
-        self.suffix = f"v{self.count}f{dtype.bitwidth}"  # of LLVM's functions for this type
-        super().__init__(f"Lanes({dtype})")
+    def __init__(self, dtype: Any, count: int) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(f"Lanes({dtype}, {count})")
 
 
 @register_model(Lanes)
@@ -38,54 +38,55 @@ def _in_every_lane(builder: Any, value: Any, count: int) -> Any:
     return builder.shuffle_vector(first, first, ir.VectorType(_INT32, count)(None))
 
 
-def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
-    kind = ir.FunctionType(result, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+def _span(bits: int) -> Any:
+    @intrinsic
+    def span(_: Any, row: Any) -> Any:
+        """A value that tells `read` how many of `row`'s numbers to take, and that count."""
+        kind = Lanes(row.dtype, max(1, bits // row.dtype.bitwidth))
+
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            pair = context.get_value_type(kind)(None), context.get_constant(types.intp, kind.count)
+            return context.make_tuple(builder, signature.return_type, pair)
+
+        return types.Tuple((kind, types.intp))(row), emit
+
+    return span
 
 
-def _place(
-    context: Any, builder: Any, kind: Lanes, row: Any, column: Any, count: Any
-) -> tuple[Any, Any, Any]:
-    """The address, alignment and mask of `row[column : column + count]`."""
-    address = builder.bitcast(builder.gep(row, [column]), context.get_value_type(kind).as_pointer())
-    limit = _in_every_lane(builder, builder.trunc(count, _INT32), kind.count)
-    return address, _INT32(1), builder.icmp_signed("<", limit.type(list(range(kind.count))), limit)
+whole_line, half_line, one_number = _span(_LINE_BITS), _span(_LINE_BITS // 2), _span(0)
+
+
+def _address(builder: Any, row: Any, column: Any, like: Any) -> Any:
+    return builder.bitcast(builder.gep(row, [column]), like.type.as_pointer())
 
 
 @intrinsic
-def lane_count(_: Any, row: Any) -> Any:
-    return types.intp(row), lambda context, *_: context.get_constant(types.intp, Lanes(row.dtype).count)
-
-
-@intrinsic
-def read(_: Any, row: Any, column: Any, count: Any) -> Any:
-    """`row[column : column + count]`. The other lanes are zero, and their memory is not touched."""
-    kind = Lanes(row.dtype)
+def read(_: Any, row: Any, column: Any, like: Any) -> Any:
+    """As many numbers as `like` has, from `row[column]` on."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector, place = context.get_value_type(kind), _place(context, builder, kind, *arguments)
-        return _call(builder, f"llvm.masked.load.{kind.suffix}.p0", vector, *place, vector(None))
+        return builder.load(_address(builder, *arguments), align=1)
 
-    return kind(row, types.intp, types.intp), emit
+    return like(types.CPointer(like.dtype), types.intp, like), emit
 
 
 @intrinsic
-def put(_: Any, row: Any, column: Any, count: Any, value: Any) -> Any:
-    """Set `row[column : column + count]`, and return `value`."""
-    kind = Lanes(row.dtype)
+def put(_: Any, row: Any, column: Any, value: Any) -> Any:
+    """Write `value` from `row[column]` on, and return it."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        place = _place(context, builder, kind, *arguments[:3])
-        _call(builder, f"llvm.masked.store.{kind.suffix}.p0", ir.VoidType(), arguments[3], *place)
-        return arguments[3]
+        builder.store(arguments[2], _address(builder, *arguments), align=1)
+        return arguments[2]
 
-    return kind(row, types.intp, types.intp, kind), emit
+    return value(types.CPointer(value.dtype), types.intp, value), emit
 
 
 @intrinsic
 def sqrt(_: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _call(builder, f"llvm.sqrt.{value.suffix}", arguments[0].type, *arguments)
+        vector, name = arguments[0].type, f"llvm.sqrt.v{value.count}f{value.dtype.bitwidth}"
+        function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(vector, [vector]), name)
+        return builder.call(function, arguments)
 
     return value(value), emit
 

@@ -1,4 +1,4 @@
-"""Raw access to rows from compiled code: addresses, pointers, prefetching, streaming and bit casts."""
+"""Raw access to rows from compiled code: addresses, pointers, copies and bit casts."""
 
 from __future__ import annotations
 
@@ -12,11 +12,6 @@ from numba.np.arrayobj import populate_array
 
 from sparsewise.kernels.jit import inner
 
-# In a large table every row waits for a walk of the page tables. Those of this many rows are started together.
-AT_ONCE = 4
-_BYTES_AHEAD = 8192  # between asking for a row and using it
-_CACHE_LINE = 64
-_PREFETCHED_BYTES = 1024  # the hardware follows a longer row by itself
 _STREAMED_AT_ONCE = 32  # bytes
 _WORTH_STREAMING = 2 << 20  # bytes a thread: more than its own cache holds
 
@@ -56,54 +51,10 @@ def row_of(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, pointers: Any, index: Any) -> Any:
-    """Ask for `pointer[index]` of each pointer in a tuple that is not None. Any address is safe to ask for.
-
-    It goes to the second-level cache. Into the first, Zen 4 fetches scattered rows as little as half as fast.
-    """
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        int32 = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
-        for pointer_type, pointer in zip(pointers, cgutils.unpack_tuple(builder, arguments[0]), strict=True):
-            if pointer_type != types.none:
-                address = builder.bitcast(builder.gep(pointer, [arguments[1]]), cgutils.voidptr_t)
-                builder.call(function, [address, int32(0), int32(2), int32(1)])  # read, second level, data
-        return context.get_dummy_value()
-
-    return types.none(pointers, types.intp), emit
-
-
-@inner
-def look_ahead(array: Any, together: int) -> int:
-    """How many rows early to prefetch, when `together` rows like this array's are asked for at a time.
-
-    It is a power of two.
-    """
-    size, rows = together * min(max(array.strides[0], 2 * _CACHE_LINE), _PREFETCHED_BYTES), 1
-    while 2 * rows * size <= _BYTES_AHEAD:
-        rows *= 2
-    return rows
-
-
-@intrinsic
-def _itemsize(_: Any, pointers: Any) -> Any:
+def itemsize(_: Any, pointers: Any) -> Any:
     """The largest behind these pointers. Unlike an array's `itemsize` it is a constant, and cheap to divide by."""
     size = max(pointer.dtype.bitwidth // 8 for pointer in pointers if pointer != types.none)
     return types.intp(pointers), lambda context, *_: context.get_constant(types.intp, size)
-
-
-@inner
-def prefetch_rows(rows: Any, width: int, first_line: int) -> None:
-    """A cache line of each row in turn, so that the waits for their pages overlap."""
-    count, in_line = min(width, _PREFETCHED_BYTES // _itemsize(rows)), _CACHE_LINE // _itemsize(rows)
-    column = first_line * in_line
-    while column < count:
-        prefetch(rows, column)
-        column += in_line
-    if column != count:  # such rows straddle lines
-        prefetch(rows, count - 1)
 
 
 @inner
@@ -111,25 +62,6 @@ def mapped(sources: Any, index: int) -> int:
     if sources is None:
         return index
     return sources[index]
-
-
-@inner
-def prefetch_burst(
-    array: Any, order: Any, sources: Any, position: int, final: int, rows: int, lead: int
-) -> None:
-    """At every `rows`-th position, ask for that many rows of `array[sources[order]]`, from `lead` positions on.
-
-    Scattered rows arrive a fifth faster when asked for in bursts, a line of each in turn, than one by one.
-    """
-    if position & (rows - 1) == 0:
-        first = (row_of(array, 0),)
-        count, in_line = (
-            min(array.shape[1], _PREFETCHED_BYTES // _itemsize(first)),
-            _CACHE_LINE // _itemsize(first),
-        )
-        for column in range(0, count + in_line * (count % in_line > 0), in_line):  # such rows straddle lines
-            for soon in range(position + lead, position + lead + rows):
-                prefetch((row_of(array, mapped(sources, order[min(soon, final)])),), min(column, count - 1))
 
 
 @inner
@@ -144,9 +76,8 @@ def _stream(_: Any, source: Any, target: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         piece = ir.VectorType(ir.IntType(32), _STREAMED_AT_ONCE // 4).as_pointer()
         source, target = (builder.bitcast(pointer, piece) for pointer in arguments[:2])
-        with cgutils.for_range(
-            builder, builder.udiv(arguments[2], arguments[2].type(_STREAMED_AT_ONCE))
-        ) as loop:
+        pieces = builder.udiv(arguments[2], arguments[2].type(_STREAMED_AT_ONCE))
+        with cgutils.for_range(builder, pieces) as loop:
             value = builder.load(builder.gep(source, [loop.index]), align=1)
             write = builder.store(value, builder.gep(target, [loop.index]), align=_STREAMED_AT_ONCE)
             write.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
@@ -158,7 +89,7 @@ def _stream(_: Any, source: Any, target: Any, size: Any) -> Any:
 @inner
 def copy(source: Any, target: Any, count: int, streaming: bool) -> None:
     if streaming:
-        _stream(source, target, count * _itemsize((target,)))
+        _stream(source, target, count * itemsize((target,)))
     else:
         for index in range(count):
             target[index] = source[index]

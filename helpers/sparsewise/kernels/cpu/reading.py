@@ -11,18 +11,9 @@ import numpy as np
 
 from sparsewise.kernels.cpu.catch_up import catch_up, rows_of, slot_of, table_at
 from sparsewise.kernels.cpu.grouping import first_outside, group
-from sparsewise.kernels.cpu.memory import (
-    AT_ONCE,
-    array_at,
-    copy,
-    look_ahead,
-    prefetch,
-    prefetch_burst,
-    prefetch_rows,
-    row_of,
-    worth_streaming,
-)
+from sparsewise.kernels.cpu.memory import array_at, copy, row_of, worth_streaming
 from sparsewise.kernels.cpu.precision import row_key, store, widen, workspace
+from sparsewise.kernels.cpu.prefetching import AT_ONCE, look_ahead, prefetch, prefetch_burst, prefetch_rows
 from sparsewise.kernels.cpu.summing import scaled
 from sparsewise.kernels.cpu.threads import scratch_rows, share, split
 from sparsewise.kernels.jit import cached, inner
@@ -41,7 +32,7 @@ def _fetch(
     """The row of `ids[position]`: in the table if it is current, or else caught up in `target`."""
     row, ahead, width = ids[position], _id_near(ids, position + early), weight.shape[1]
     if last is None:
-        prefetch_burst(weight, row_of(ids, 0), None, position, len(ids) - 1, early, early)
+        prefetch_burst(weight, row_of(ids, 0), None, position, len(ids) - 1, early)
     else:
         if position % AT_ONCE == 0:
             for soon in range(position + early, position + early + AT_ONCE):
@@ -153,7 +144,7 @@ def gather(
     ids, output = array_at(ids_at, (count,), np.int64), array_at(output_at, (count, width), stored)
     if first_outside(ids, row_count) >= 0:
         return False
-    threads, parts = split(count * width, allowed)
+    threads, parts = split(count, width, allowed)
     space = scratch_rows(parts, width, real), scratch_rows(parts, width, stored)
     work = ids, table_at(*table), padding, groups_at, output, worth_streaming(output, threads)
     share(_gather, openmp, threads, parts, space + work)
@@ -169,7 +160,7 @@ def pool(
     ids, output = array_at(ids_at, (count,), np.int64), array_at(output_at, (bag_count, width), stored)
     if first_outside(ids, row_count) >= 0:
         return False
-    threads, parts = split(count * width, allowed)
+    threads, parts = split(count, width, allowed)
     space = scratch_rows(2 * parts, width, real), scratch_rows(parts, width, stored)
     bags = array_at(bounds_at, (bag_count + 1,), np.int64), array_at(scales_at, (count,), real)
     share(_pool, openmp, threads, parts, (*space, ids, table_at(*table), padding, groups_at, output, *bags))

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from sparsewise.kernels.cpu.catch_up import catch_up, rows_of, slot_of, table_at
-from sparsewise.kernels.cpu.lanes import lane_count, maximum, put, read, sqrt
-from sparsewise.kernels.cpu.memory import AT_ONCE, array_at, look_ahead, prefetch, prefetch_rows, row_of
+from sparsewise.kernels.cpu.lanes import half_line, maximum, one_number, put, read, sqrt, whole_line
+from sparsewise.kernels.cpu.memory import array_at, row_of
 from sparsewise.kernels.cpu.precision import row_key, store, widened
+from sparsewise.kernels.cpu.prefetching import AT_ONCE, look_ahead, prefetch, prefetch_rows
 from sparsewise.kernels.cpu.threads import scratch_rows, share, split
 from sparsewise.kernels.formula import Formula
 from sparsewise.kernels.jit import cached, inner
@@ -27,27 +28,26 @@ def _effective(f: Formula, gradient: Any, weight: Any) -> Any:
 
 
 @inner
-def _step_line(
-    f: Formula, at: int, count: int, row_scale: float, gradient: Any, weight: Any, mean: Any, square: Any,
+def _step_span(
+    f: Formula, at: int, span: Any, row_scale: float, gradient: Any, weight: Any, mean: Any, square: Any,
     row_square: Any, peak: Any, velocity: Any,
 ) -> None:  # fmt: skip
-    """Step `count` columns, no more than a cache line, from column `at`."""
-    old = read(weight, at, count)
-    direction = g = m = _effective(f, read(gradient, at, count), old)
+    old = read(weight, at, span)
+    direction = g = m = _effective(f, read(gradient, at, span), old)
     if mean is not None:
-        m = put(mean, at, count, read(mean, at, count) * f.mean_keep + f.mean_gain * g)
+        m = put(mean, at, read(mean, at, span) * f.mean_keep + f.mean_gain * g)
         if f.mean_share:
             direction = g + f.mean_share * m if f.gradient_share else m
     if square is not None:
-        v = put(square, at, count, read(square, at, count) * f.square_keep + f.square_gain * g * g)
+        v = put(square, at, read(square, at, span) * f.square_keep + f.square_gain * g * g)
         if peak is not None:
-            v = put(peak, at, count, maximum(read(peak, at, count), v))
+            v = put(peak, at, maximum(read(peak, at, span), v))
         direction = direction / (sqrt(v - m * m if f.centered else v) * f.root_scale + f.eps)
     if row_square is not None:
         direction = direction * row_scale
     if velocity is not None:
-        direction = put(velocity, at, count, read(velocity, at, count) * f.velocity_keep + direction)
-    put(weight, at, count, old * f.shrink - f.lr * direction)
+        direction = put(velocity, at, read(velocity, at, span) * f.velocity_keep + direction)
+    put(weight, at, old * f.shrink - f.lr * direction)
 
 
 @inner
@@ -55,9 +55,9 @@ def _step_row(
     f: Formula, gradient: Any, weight: Any, mean: Any, square: Any, row_square: Any, peak: Any, velocity: Any,
     width: int, real: Any, coming: Any, following: Any,
 ) -> None:  # fmt: skip
-    """With each line that it steps, it asks for one of the `coming` rows, and again for one of the `following`.
+    """With each line that it steps, it asks for one of the `coming` rows, and one of the `following`.
 
-    A processor may ignore a prefetch. Asking twice takes a tenth off the update on Zen 4.
+    A processor may ignore a prefetch. Asking for each line three times takes a seventh off the update on Zen 4.
     """
     row_scale = real(1)
     if row_square is not None:
@@ -67,16 +67,21 @@ def _step_row(
             total = _add_in_any_order(total, g * g)
         row_square[0] = row_square[0] * f.square_keep + f.square_gain * (total / real(width))
         row_scale = real(1) / (np.sqrt(row_square[0]) * f.root_scale + f.eps)
-    rows, line, at = (gradient, weight, mean, square, row_square, peak, velocity), lane_count(weight), 0
-    while at + line <= width:
+    rows, at = (gradient, weight, mean, square, row_square, peak, velocity), 0
+    (line, in_line), (half, in_half), (one, _) = whole_line(weight), half_line(weight), one_number(weight)
+    while at + in_line <= width:
         prefetch(coming, at)
-        _step_line(f, at, line, row_scale, *rows)
+        _step_span(f, at, line, row_scale, *rows)
         prefetch(following, at)
-        at += line
+        at += in_line
+        prefetch(coming, min(at, width - 1))
     if at < width:
-        prefetch(coming, at)
         prefetch(coming, width - 1)
-        _step_line(f, at, width - at, row_scale, *rows)
+        if at + in_half <= width:
+            _step_span(f, at, half, row_scale, *rows)
+            at += in_half
+        for column in range(at, width):
+            _step_span(f, column, one, row_scale, *rows)
 
 
 @inner
@@ -143,7 +148,7 @@ def update(
         r(c[0]), r(c[1]), r(c[2]), r(c[3]), r(c[4]), r(c[5]), r(c[6]), r(c[7]), r(c[8]), r(c[9]), r(c[10]),
         r(c[11]), r(c[12]), r(c[13]),
     )  # fmt: skip
-    threads, parts = split(count * width, allowed)
+    threads, parts = split(count, width, allowed)
     arguments = (
         scratch_rows(2 * parts, width, real),
         array_at(rows_at, (count,), np.int64),

@@ -6,17 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sparsewise.kernels.cpu.memory import (
-    array_at,
-    copy,
-    look_ahead,
-    mapped,
-    prefetch_burst,
-    prefetch_rows,
-    row_of,
-    worth_streaming,
-)
+from sparsewise.kernels.cpu.memory import array_at, copy, mapped, row_of, worth_streaming
 from sparsewise.kernels.cpu.precision import widen, write
+from sparsewise.kernels.cpu.prefetching import look_ahead, prefetch_burst, prefetch_rows
 from sparsewise.kernels.cpu.threads import scratch_rows, share, split
 from sparsewise.kernels.jit import cached, inner
 
@@ -61,7 +53,7 @@ def _add_up(
             totals[element] = 0
         # One loop for a block of ids: how often each repeats is a branch that no processor predicts.
         for place in range(starts[start], starts[end]):
-            prefetch_burst(values, order, sources, place, final, early, early)
+            prefetch_burst(values, order, sources, place, final, early)
             if not streaming:
                 prefetch_rows((row_of(sums, index + early),), width, 0)
             position = order[place]
@@ -83,6 +75,6 @@ def add_up(
     copy(row_of(groups, 1), row_of(array_at(rows_at, (distinct,), np.int64), 0), distinct, False)
     values, sums = array_at(values_at, (room, width), stored), array_at(sums_at, (distinct, width), stored)
     bags = array_at(sources_at, (room,), np.int32), array_at(scales_at, (room,), real)
-    threads, parts = split(count * width, allowed)
+    threads, parts = split(count, width, allowed)
     scratch, streaming = scratch_rows(parts, block * width, real), worth_streaming(sums, threads)
     share(_add_up, openmp, threads, parts, (scratch, groups, values, *bags, sums, block, streaming))

@@ -41,13 +41,13 @@ def allowed() -> int:
 
 
 @inner
-def split(elements: int, allowed: int) -> tuple[int, int]:
+def split(rows: int, width: int, allowed: int) -> tuple[int, int]:
     """The threads to use for this much work, and the parts to cut it into."""
-    most = elements // _ELEMENTS_A_THREAD
-    threads = min(allowed, most)
+    most = rows * width // _ELEMENTS_A_THREAD
+    threads = min(allowed, most, rows)
     if threads < 2:
         return 1, 1
-    return threads, threads * min(_PARTS_A_THREAD, max(1, most // (4 * threads)))
+    return threads, threads * min(_PARTS_A_THREAD, max(1, min(most // 4, rows) // threads))
 
 
 @cached

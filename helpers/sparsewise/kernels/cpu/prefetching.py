@@ -1,0 +1,77 @@
+"""Asks memory for rows before a kernel needs them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from sparsewise.kernels.cpu.memory import itemsize, mapped, row_of
+from sparsewise.kernels.jit import inner
+
+# In a large table every row waits for a walk of the page tables. Those of this many rows are started together.
+AT_ONCE = 4
+_BYTES_AHEAD = 8192  # between asking for a row and using it
+_CACHE_LINE = 64
+_PREFETCHED_BYTES = 1024  # the hardware follows a longer row by itself
+
+
+@intrinsic
+def prefetch(_: Any, pointers: Any, index: Any) -> Any:
+    """Ask for `pointer[index]` of each pointer in a tuple that is not None. Any address is safe to ask for.
+
+    It goes to the second-level cache. Into the first, Zen 4 fetches scattered rows as little as half as fast.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        int32 = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
+        for pointer_type, pointer in zip(pointers, cgutils.unpack_tuple(builder, arguments[0]), strict=True):
+            if pointer_type != types.none:
+                address = builder.bitcast(builder.gep(pointer, [arguments[1]]), cgutils.voidptr_t)
+                builder.call(function, [address, int32(0), int32(2), int32(1)])  # read, second level, data
+        return context.get_dummy_value()
+
+    return types.none(pointers, types.intp), emit
+
+
+@inner
+def look_ahead(array: Any, together: int) -> int:
+    """How many rows early to prefetch, when `together` rows like this array's are asked for at a time.
+
+    It is a power of two.
+    """
+    size, rows = together * min(max(array.strides[0], 2 * _CACHE_LINE), _PREFETCHED_BYTES), 1
+    while 2 * rows * size <= _BYTES_AHEAD:
+        rows *= 2
+    return rows
+
+
+@inner
+def prefetch_rows(rows: Any, width: int, first_line: int) -> None:
+    """A cache line of each row in turn, so that the waits for their pages overlap."""
+    count, in_line = min(width, _PREFETCHED_BYTES // itemsize(rows)), _CACHE_LINE // itemsize(rows)
+    column = first_line * in_line
+    while column < count:
+        prefetch(rows, column)
+        column += in_line
+    if column != count:  # such rows straddle lines
+        prefetch(rows, count - 1)
+
+
+@inner
+def prefetch_burst(array: Any, order: Any, sources: Any, position: int, final: int, rows: int) -> None:
+    """On starting each run of `rows` rows of `array[sources[order]]`, ask for the next. `rows` is a power of two.
+
+    Scattered rows arrive up to a fifth faster when asked for in bursts, a line of each in turn, than one by one.
+    """
+    if position & (rows - 1) == 0:
+        size = itemsize((row_of(array, 0),))
+        count, in_line = min(array.shape[1], _PREFETCHED_BYTES // size), _CACHE_LINE // size
+        for column in range(0, count + in_line * (count % in_line > 0), in_line):  # such rows straddle lines
+            for soon in range(position + rows, position + 2 * rows):
+                prefetch((row_of(array, mapped(sources, order[min(soon, final)])),), min(column, count - 1))
