@@ -53,7 +53,8 @@ def _span(bits: int) -> Any:
     return span
 
 
-whole_line, half_line, one_number = _span(_LINE_BITS), _span(_LINE_BITS // 2), _span(0)
+whole_line, half_line, quarter_line = (_span(_LINE_BITS // parts) for parts in (1, 2, 4))
+one_number = _span(0)
 
 
 def _address(builder: Any, row: Any, column: Any, like: Any) -> Any:

@@ -16,6 +16,7 @@ from sparsewise.kernels.jit import inner
 AT_ONCE = 4
 _BYTES_AHEAD = 8192  # between asking for a row and using it
 _CACHE_LINE = 64
+_MOST_IN_A_BURST = 32  # rows
 _PREFETCHED_BYTES = 1024  # the hardware follows a longer row by itself
 
 
@@ -69,6 +70,7 @@ def prefetch_burst(array: Any, order: Any, sources: Any, position: int, final: i
 
     Scattered rows arrive up to a fifth faster when asked for in bursts, a line of each in turn, than one by one.
     """
+    rows = min(rows, _MOST_IN_A_BURST)
     if position & (rows - 1) == 0:
         size = itemsize((row_of(array, 0),))
         count, in_line = min(array.shape[1], _PREFETCHED_BYTES // size), _CACHE_LINE // size

@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 
 from sparsewise.kernels.cpu.catch_up import catch_up, rows_of, slot_of, table_at
-from sparsewise.kernels.cpu.lanes import half_line, maximum, one_number, put, read, sqrt, whole_line
+from sparsewise.kernels.cpu.lanes import (
+    half_line,
+    maximum,
+    one_number,
+    put,
+    quarter_line,
+    read,
+    sqrt,
+    whole_line,
+)
 from sparsewise.kernels.cpu.memory import array_at, row_of
 from sparsewise.kernels.cpu.precision import row_key, store, widened
 from sparsewise.kernels.cpu.prefetching import AT_ONCE, look_ahead, prefetch, prefetch_rows
@@ -51,6 +60,16 @@ def _step_span(
 
 
 @inner
+def _step_while_it_fits(
+    f: Formula, at: int, width: int, span: Any, count: int, row_scale: float, rows: Any
+) -> int:
+    while at + count <= width:
+        _step_span(f, at, span, row_scale, *rows)
+        at += count
+    return at
+
+
+@inner
 def _step_row(
     f: Formula, gradient: Any, weight: Any, mean: Any, square: Any, row_square: Any, peak: Any, velocity: Any,
     width: int, real: Any, coming: Any, following: Any,
@@ -68,7 +87,7 @@ def _step_row(
         row_square[0] = row_square[0] * f.square_keep + f.square_gain * (total / real(width))
         row_scale = real(1) / (np.sqrt(row_square[0]) * f.root_scale + f.eps)
     rows, at = (gradient, weight, mean, square, row_square, peak, velocity), 0
-    (line, in_line), (half, in_half), (one, _) = whole_line(weight), half_line(weight), one_number(weight)
+    line, in_line = whole_line(weight)
     while at + in_line <= width:
         prefetch(coming, at)
         _step_span(f, at, line, row_scale, *rows)
@@ -77,11 +96,9 @@ def _step_row(
         prefetch(coming, min(at, width - 1))
     if at < width:
         prefetch(coming, width - 1)
-        if at + in_half <= width:
-            _step_span(f, at, half, row_scale, *rows)
-            at += in_half
-        for column in range(at, width):
-            _step_span(f, column, one, row_scale, *rows)
+        at = _step_while_it_fits(f, at, width, *half_line(weight), row_scale, rows)
+        at = _step_while_it_fits(f, at, width, *quarter_line(weight), row_scale, rows)
+        _step_while_it_fits(f, at, width, *one_number(weight), row_scale, rows)
 
 
 @inner
