@@ -16,7 +16,7 @@ from sparsewise.kernels.jit import inner
 AT_ONCE = 4
 _BYTES_AHEAD = 8192  # between asking for a row and using it
 _CACHE_LINE = 64
-_MOST_IN_A_BURST = 32  # rows
+_MOST_IN_A_BURST = 8  # rows
 _PREFETCHED_BYTES = 1024  # the hardware follows a longer row by itself
 
 
@@ -65,15 +65,26 @@ def prefetch_rows(rows: Any, width: int, first_line: int) -> None:
 
 
 @inner
-def prefetch_burst(array: Any, order: Any, sources: Any, position: int, final: int, rows: int) -> None:
-    """On starting each run of `rows` rows of `array[sources[order]]`, ask for the next. `rows` is a power of two.
+def _row_near(array: Any, order: Any, sources: Any, position: int, final: int) -> Any:
+    return (row_of(array, mapped(sources, order[min(position, final)])),)
 
-    Scattered rows arrive up to a fifth faster when asked for in bursts, a line of each in turn, than one by one.
+
+@inner
+def prefetch_scattered(array: Any, order: Any, sources: Any, position: int, final: int, early: int) -> None:
+    """At each `position` of `array[sources[order]]`, ask for rows that are `early` or more ahead.
+
+    Wide rows are asked for in bursts, a line of each in turn, which is up to a fifth faster on Zen 4. Narrow ones
+    come one by one: on Zen 3 their long bursts take half as long again.
     """
-    rows = min(rows, _MOST_IN_A_BURST)
-    if position & (rows - 1) == 0:
+    width, ahead = array.shape[1], position + early
+    if early > _MOST_IN_A_BURST:
+        if position % AT_ONCE == 0:
+            for soon in range(ahead, ahead + AT_ONCE):
+                prefetch(_row_near(array, order, sources, soon, final), 0)
+        prefetch_rows(_row_near(array, order, sources, ahead, final), width, 1)
+    elif position & (early - 1) == 0:
         size = itemsize((row_of(array, 0),))
-        count, in_line = min(array.shape[1], _PREFETCHED_BYTES // size), _CACHE_LINE // size
+        count, in_line = min(width, _PREFETCHED_BYTES // size), _CACHE_LINE // size
         for column in range(0, count + in_line * (count % in_line > 0), in_line):  # such rows straddle lines
-            for soon in range(position + rows, position + 2 * rows):
-                prefetch((row_of(array, mapped(sources, order[min(soon, final)])),), min(column, count - 1))
+            for soon in range(ahead, ahead + early):
+                prefetch(_row_near(array, order, sources, soon, final), min(column, count - 1))

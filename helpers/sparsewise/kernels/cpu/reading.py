@@ -13,7 +13,7 @@ from sparsewise.kernels.cpu.catch_up import catch_up, rows_of, slot_of, table_at
 from sparsewise.kernels.cpu.grouping import first_outside, group
 from sparsewise.kernels.cpu.memory import array_at, copy, row_of, worth_streaming
 from sparsewise.kernels.cpu.precision import row_key, store, widen, workspace
-from sparsewise.kernels.cpu.prefetching import AT_ONCE, look_ahead, prefetch, prefetch_burst, prefetch_rows
+from sparsewise.kernels.cpu.prefetching import AT_ONCE, look_ahead, prefetch, prefetch_scattered, prefetch_rows
 from sparsewise.kernels.cpu.summing import scaled
 from sparsewise.kernels.cpu.threads import scratch_rows, share, split
 from sparsewise.kernels.jit import cached, inner
@@ -32,7 +32,7 @@ def _fetch(
     """The row of `ids[position]`: in the table if it is current, or else caught up in `target`."""
     row, ahead, width = ids[position], _id_near(ids, position + early), weight.shape[1]
     if last is None:
-        prefetch_burst(weight, row_of(ids, 0), None, position, len(ids) - 1, early)
+        prefetch_scattered(weight, row_of(ids, 0), None, position, len(ids) - 1, early)
     else:
         if position % AT_ONCE == 0:
             for soon in range(position + early, position + early + AT_ONCE):

@@ -8,7 +8,7 @@ import numpy as np
 
 from sparsewise.kernels.cpu.memory import array_at, copy, mapped, row_of, worth_streaming
 from sparsewise.kernels.cpu.precision import widen, write
-from sparsewise.kernels.cpu.prefetching import look_ahead, prefetch_burst, prefetch_rows
+from sparsewise.kernels.cpu.prefetching import look_ahead, prefetch_scattered, prefetch_rows
 from sparsewise.kernels.cpu.threads import scratch_rows, share, split
 from sparsewise.kernels.jit import cached, inner
 
@@ -53,7 +53,7 @@ def _add_up(
             totals[element] = 0
         # One loop for a block of ids: how often each repeats is a branch that no processor predicts.
         for place in range(starts[start], starts[end]):
-            prefetch_burst(values, order, sources, place, final, early)
+            prefetch_scattered(values, order, sources, place, final, early)
             if not streaming:
                 prefetch_rows((row_of(sums, index + early),), width, 0)
             position = order[place]
