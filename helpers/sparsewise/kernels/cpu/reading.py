@@ -13,7 +13,13 @@ from sparsewise.kernels.cpu.catch_up import catch_up, rows_of, slot_of, table_at
 from sparsewise.kernels.cpu.grouping import first_outside, group
 from sparsewise.kernels.cpu.memory import array_at, copy, row_of, worth_streaming
 from sparsewise.kernels.cpu.precision import row_key, store, widen, workspace
-from sparsewise.kernels.cpu.prefetching import AT_ONCE, look_ahead, prefetch, prefetch_scattered, prefetch_rows
+from sparsewise.kernels.cpu.prefetching import (
+    AT_ONCE,
+    look_ahead,
+    prefetch,
+    prefetch_rows,
+    prefetch_scattered,
+)
 from sparsewise.kernels.cpu.summing import scaled
 from sparsewise.kernels.cpu.threads import scratch_rows, share, split
 from sparsewise.kernels.jit import cached, inner

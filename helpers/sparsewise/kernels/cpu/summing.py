@@ -8,7 +8,7 @@ import numpy as np
 
 from sparsewise.kernels.cpu.memory import array_at, copy, mapped, row_of, worth_streaming
 from sparsewise.kernels.cpu.precision import widen, write
-from sparsewise.kernels.cpu.prefetching import look_ahead, prefetch_scattered, prefetch_rows
+from sparsewise.kernels.cpu.prefetching import look_ahead, prefetch_rows, prefetch_scattered
 from sparsewise.kernels.cpu.threads import scratch_rows, share, split
 from sparsewise.kernels.jit import cached, inner
 
