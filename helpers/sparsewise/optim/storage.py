@@ -19,8 +19,6 @@ from sparsewise.optim.rules import Group, Rule, State
 
 # Marks state loaded from a dense torch optimizer, whose first gradient here has yet to choose its storage.
 IMPORTED = "imported"
-_NO_MOMENTS = tuple(Table._field_defaults.values())
-_PLACE = {name: place for place, name in enumerate(Table._fields)}
 
 
 def moments_in(state: State, rule: Rule) -> dict[str, Tensor]:
@@ -181,8 +179,7 @@ def ready_table(parameter: Tensor, state: State, rule: Rule, roles: list[str]) -
     """`table_of` for the usual step, at which nothing needs allocating, converting or refusing; or else None."""
     if len(state) != len(roles) + 1 or "step" not in state:
         return None
-    fields: list[Any] = [parameter, *_NO_MOMENTS]
-    shape, device, dtype = parameter.shape, parameter.device, arithmetic_dtype(parameter.dtype)
+    fields, shape, device, dtype = {}, parameter.shape, parameter.device, arithmetic_dtype(parameter.dtype)
     for role in roles:
         moment = state.get(rule.keys[role])
         if (
@@ -193,12 +190,12 @@ def ready_table(parameter: Tensor, state: State, rule: Rule, roles: list[str]) -
         ):
             return None
         if moment.shape == shape:
-            fields[_PLACE[role]] = moment
+            fields[role] = moment
         elif role == "square" and moment.shape == shape[:1]:
-            fields[_PLACE["row_square"]] = moment
+            fields["row_square"] = moment
         else:
             return None
-    return tuple.__new__(Table, fields)
+    return Table(parameter, **fields)  # type: ignore[arg-type]
 
 
 def grown(state: State, rule: Rule, group: Group, parameter: Tensor) -> State:

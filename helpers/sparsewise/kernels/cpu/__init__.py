@@ -77,7 +77,7 @@ def _refusal(ids: Tensor, row_count: int) -> IndexError:
 def are_distinct_rows(ids: Tensor, row_count: int) -> bool:
     ids = _ids(ids)
     outside, ascending = grouping.survey(ids.data_ptr(), ids.numel(), row_count)
-    if outside >= 0:
+    if outside:
         raise _refusal(ids, row_count)
     return ascending
 

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsewise.kernels.cpu.memory import CACHE_LINE
+
 _CPU = torch.device("cpu")
-_CACHE_LINE = 64
 _LARGE = 1 << 20  # bytes
 _MANY_IDS = 32 << 10
 # By size. The commonest dtypes need no view.
@@ -55,8 +56,8 @@ class Pool:
 
 
 def _aligned(size: int) -> np.ndarray:
-    block = np.empty(size + _CACHE_LINE, np.uint8)
-    return block[-block.ctypes.data % _CACHE_LINE :][:size]
+    block = np.empty(size + CACHE_LINE, np.uint8)
+    return block[-block.ctypes.data % CACHE_LINE :][:size]
 
 
 large = Pool(128 << 20)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numba.extending import register_jitable
 
 from sparsewise.kernels.cpu.memory import array_at, row_of
 from sparsewise.kernels.jit import cached, inner
@@ -13,6 +14,7 @@ _MOST_DIGIT_BITS = 12  # a count for each digit still fits the fastest cache
 _FEWEST_COUNTS = 64
 
 
+@register_jitable
 def shape_of_groups(count: int) -> tuple[int, int]:
     """Of the int64 array that `group` fills.
 
@@ -23,26 +25,21 @@ def shape_of_groups(count: int) -> tuple[int, int]:
 
 
 @inner
-def first_outside(ids: Any, row_count: int) -> int:
-    """The position of an id outside the table, or -1."""
+def any_outside(ids: Any, row_count: int) -> bool:
     outside = 0
     for position in range(len(ids)):  # a loop that cannot end early vectorises
         outside += int(np.uint64(ids[position]) >= np.uint64(row_count))
-    if outside:
-        for position in range(len(ids)):
-            if not 0 <= ids[position] < row_count:
-                return position
-    return -1
+    return outside > 0
 
 
 @cached
-def survey(ids_at: int, count: int, row_count: int) -> tuple[int, bool]:
-    """`first_outside`, and whether the ids strictly ascend."""
+def survey(ids_at: int, count: int, row_count: int) -> tuple[bool, bool]:
+    """Whether an id is outside the table, and whether the ids strictly ascend."""
     ids = array_at(ids_at, (count,), np.int64)
     descents = 0
     for position in range(len(ids) - 1):
         descents += ids[position] >= ids[position + 1]
-    return first_outside(ids, row_count), descents == 0
+    return any_outside(ids, row_count), descents == 0
 
 
 @inner
@@ -65,8 +62,8 @@ def group(ids_at: int, length: int, row_count: int, padding: int, groups_at: int
     Returns how many are distinct, or -1 if one is outside the table.
     """
     ids = array_at(ids_at, (length,), np.int64)
-    groups = array_at(groups_at, (3, length + _FEWEST_COUNTS), np.int64)
-    if first_outside(ids, row_count) >= 0:
+    groups = array_at(groups_at, shape_of_groups(length), np.int64)
+    if any_outside(ids, row_count):
         return -1
     id_bits, position_bits = _bit_length(row_count - 1), _bit_length(len(ids))
     most_bits = min(_MOST_DIGIT_BITS, _bit_length(groups.shape[1]) - 1)

@@ -15,7 +15,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-_LINE_BITS = 512
+from sparsewise.kernels.cpu.memory import CACHE_LINE
+
 _INT32 = ir.IntType(32)
 
 
@@ -53,7 +54,7 @@ def _span(bits: int) -> Any:
     return span
 
 
-whole_line, half_line, quarter_line = (_span(_LINE_BITS // parts) for parts in (1, 2, 4))
+whole_line, half_line, quarter_line = (_span(8 * CACHE_LINE // parts) for parts in (1, 2, 4))
 one_number = _span(0)
 
 

@@ -12,6 +12,7 @@ from numba.np.arrayobj import populate_array
 
 from sparsewise.kernels.jit import inner
 
+CACHE_LINE = 64  # bytes
 _STREAMED_AT_ONCE = 32  # bytes
 _WORTH_STREAMING = 2 << 20  # bytes a thread: more than its own cache holds
 

@@ -9,13 +9,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from sparsewise.kernels.cpu.memory import itemsize, mapped, row_of
+from sparsewise.kernels.cpu.memory import CACHE_LINE, itemsize, mapped, row_of
 from sparsewise.kernels.jit import inner
 
 # In a large table every row waits for a walk of the page tables. Those of this many rows are started together.
 AT_ONCE = 4
 _BYTES_AHEAD = 8192  # between asking for a row and using it
-_CACHE_LINE = 64
 _MOST_IN_A_BURST = 8  # rows
 _PREFETCHED_BYTES = 1024  # the hardware follows a longer row by itself
 
@@ -46,7 +45,7 @@ def look_ahead(array: Any, together: int) -> int:
 
     It is a power of two.
     """
-    size, rows = together * min(max(array.strides[0], 2 * _CACHE_LINE), _PREFETCHED_BYTES), 1
+    size, rows = together * min(max(array.strides[0], 2 * CACHE_LINE), _PREFETCHED_BYTES), 1
     while 2 * rows * size <= _BYTES_AHEAD:
         rows *= 2
     return rows
@@ -55,7 +54,7 @@ def look_ahead(array: Any, together: int) -> int:
 @inner
 def prefetch_rows(rows: Any, width: int, first_line: int) -> None:
     """A cache line of each row in turn, so that the waits for their pages overlap."""
-    count, in_line = min(width, _PREFETCHED_BYTES // itemsize(rows)), _CACHE_LINE // itemsize(rows)
+    count, in_line = min(width, _PREFETCHED_BYTES // itemsize(rows)), CACHE_LINE // itemsize(rows)
     column = first_line * in_line
     while column < count:
         prefetch(rows, column)
@@ -84,7 +83,7 @@ def prefetch_scattered(array: Any, order: Any, sources: Any, position: int, fina
         prefetch_rows(_row_near(array, order, sources, ahead, final), width, 1)
     elif position & (early - 1) == 0:
         size = itemsize((row_of(array, 0),))
-        count, in_line = min(width, _PREFETCHED_BYTES // size), _CACHE_LINE // size
+        count, in_line = min(width, _PREFETCHED_BYTES // size), CACHE_LINE // size
         for column in range(0, count + in_line * (count % in_line > 0), in_line):  # such rows straddle lines
             for soon in range(ahead, ahead + early):
                 prefetch(_row_near(array, order, sources, soon, final), min(column, count - 1))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sparsewise.kernels.cpu.catch_up import catch_up, rows_of, slot_of, table_at
-from sparsewise.kernels.cpu.grouping import first_outside, group
+from sparsewise.kernels.cpu.grouping import any_outside, group
 from sparsewise.kernels.cpu.memory import array_at, copy, row_of, worth_streaming
 from sparsewise.kernels.cpu.precision import row_key, store, widen, workspace
 from sparsewise.kernels.cpu.prefetching import (
@@ -148,7 +148,7 @@ def gather(
     """False, with nothing read, if an id is outside the table. So is `pool`."""
     stored, real, row_count, width = table[0], table[1], table[2], table[3]
     ids, output = array_at(ids_at, (count,), np.int64), array_at(output_at, (count, width), stored)
-    if first_outside(ids, row_count) >= 0:
+    if any_outside(ids, row_count):
         return False
     threads, parts = split(count, width, allowed)
     space = scratch_rows(parts, width, real), scratch_rows(parts, width, stored)
@@ -164,7 +164,7 @@ def pool(
 ) -> bool:  # fmt: skip
     stored, real, row_count, width = table[0], table[1], table[2], table[3]
     ids, output = array_at(ids_at, (count,), np.int64), array_at(output_at, (bag_count, width), stored)
-    if first_outside(ids, row_count) >= 0:
+    if any_outside(ids, row_count):
         return False
     threads, parts = split(count, width, allowed)
     space = scratch_rows(2 * parts, width, real), scratch_rows(parts, width, stored)
