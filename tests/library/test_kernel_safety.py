@@ -1,6 +1,7 @@
 """The fused kernels write through raw pointers, so they must do by hand what torch does for free."""
 
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from library_tools import ROWS, WIDTH, assert_identical, batches, make_model, snapshot, train
+from llvmlite.binding import llvm_version_info
 from torch import nn
 
 import sparsewise as sw
@@ -158,6 +160,28 @@ for ids in torch.randint(9000, (2, 9000)):
 print(table.weight.view(torch.int32).sum().item())
 """
     assert python(script, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path)) == python(script)
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="reads x86 instructions")
+@pytest.mark.parametrize(
+    ("processor", "instruction"),
+    [
+        ("znver2", "prefetchnta"),
+        ("znver3", "prefetcht1"),
+        ("znver5", "prefetcht0"),
+        ("generic", "prefetcht1"),
+    ],
+)
+def test_each_processor_gets_the_prefetch_that_suits_it(processor, instruction):
+    if processor == "znver5" and llvm_version_info < (19,):
+        pytest.skip("this LLVM does not know Zen 5")
+    script = """
+import re, numba
+from sparsewise.kernels.cpu.prefetching import prefetch
+ask = numba.njit("void(CPointer(float32))", no_cpython_wrapper=True)(lambda row: prefetch((row,), 0))
+print(*set(re.findall(r"\\tprefetch\\w+", ask.inspect_asm(ask.signatures[0]))))
+"""
+    assert python(script, NUMBA_CPU_NAME=processor).split() == [instruction]
 
 
 def test_the_kernels_free_what_they_allocate():

@@ -18,22 +18,26 @@ _BYTES_AHEAD = 8192  # between asking for a row and using it
 _MOST_IN_A_BURST = 8  # rows
 _PREFETCHED_BYTES = 1024  # the hardware follows a longer row by itself
 
+# Where a prefetch should put its line. The wrong choice can halve the speed of scattered rows, and the right one
+# depends on the processor. The second level is the best on Zen 3 and 4, and is assumed of those not measured.
+_NON_TEMPORAL, _SECOND_LEVEL, _FIRST_LEVEL = 0, 2, 3
+_LOCALITY = {"znver2": _NON_TEMPORAL, "znver5": _FIRST_LEVEL}
+
 
 @intrinsic
 def prefetch(_: Any, pointers: Any, index: Any) -> Any:
-    """Ask for `pointer[index]` of each pointer in a tuple that is not None. Any address is safe to ask for.
-
-    It goes to the second-level cache. Into the first, Zen 4 fetches scattered rows as little as half as fast.
-    """
+    """Ask for `pointer[index]` of each pointer in a tuple that is not None. Any address is safe to ask for."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        _, processor, _ = context.codegen().magic_tuple()  # numba's cache is kept by processor too
         int32 = ir.IntType(32)
+        locality = int32(_LOCALITY.get(processor, _SECOND_LEVEL))
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
         function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
         for pointer_type, pointer in zip(pointers, cgutils.unpack_tuple(builder, arguments[0]), strict=True):
             if pointer_type != types.none:
                 address = builder.bitcast(builder.gep(pointer, [arguments[1]]), cgutils.voidptr_t)
-                builder.call(function, [address, int32(0), int32(2), int32(1)])  # read, second level, data
+                builder.call(function, [address, int32(0), locality, int32(1)])  # to read, as data
         return context.get_dummy_value()
 
     return types.none(pointers, types.intp), emit
