@@ -169,6 +169,7 @@ print(table.weight.view(torch.int32).sum().item())
         ("znver2", "prefetchnta"),
         ("znver3", "prefetcht1"),
         ("znver5", "prefetcht0"),
+        ("icelake-server", "prefetcht0"),
         ("generic", "prefetcht1"),
     ],
 )

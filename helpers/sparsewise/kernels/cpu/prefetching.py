@@ -21,7 +21,7 @@ _PREFETCHED_BYTES = 1024  # the hardware follows a longer row by itself
 # Where a prefetch should put its line. The wrong choice can halve the speed of scattered rows, and the right one
 # depends on the processor. The second level is the best on Zen 3 and 4, and is assumed of those not measured.
 _NON_TEMPORAL, _SECOND_LEVEL, _FIRST_LEVEL = 0, 2, 3
-_LOCALITY = {"znver2": _NON_TEMPORAL, "znver5": _FIRST_LEVEL}
+_LOCALITY = {"znver2": _NON_TEMPORAL, "znver5": _FIRST_LEVEL, "icelake-server": _FIRST_LEVEL}
 
 
 @intrinsic
