@@ -5,6 +5,8 @@ import re
 import nbformat
 from nbformat import NotebookNode
 
+from sparsewise.course.hosted import install_cell
+from sparsewise.course.sliders import drop_live_parts
 from sparsewise.course.tracebacks import shorten_paths
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
@@ -12,14 +14,20 @@ KERNELSPEC = {"name": "python3", "display_name": "Python 3 (ipykernel)", "langua
 
 
 def tidy(notebook: NotebookNode) -> None:
-    """Drop timestamps, widget state and local paths, and fold each cell tagged `solution`."""
+    """Drop timestamps, widget state and local paths, fill the `install` cell, and fold it and solutions."""
     language = {"name": "python", "pygments_lexer": "ipython3"}
     notebook.metadata = nbformat.from_dict({"kernelspec": KERNELSPEC, "language_info": language})
     for cell in notebook.cells:
         tags = [tag for tag in cell.metadata.get("tags", []) if tag != "hide-input"]
         metadata: dict[str, object] = {"tags": tags} if tags else {}
-        if "solution" in tags:  # the site folds by the tag, JupyterLab by `source_hidden`
+        if {"solution", "install"} & set(tags):  # the site folds by the tag, JupyterLab by `source_hidden`
             metadata = {"tags": [*tags, "hide-input"], "jupyter": {"source_hidden": True}}
+        if "install" in tags:
+            cell.source = install_cell()
+            metadata["mystnb"] = {
+                "code_prompt_show": "Show the set-up for Colab",
+                "code_prompt_hide": "Hide it",
+            }
         cell.metadata = nbformat.from_dict(metadata)
         if cell.cell_type == "code":
             cell.outputs = _tidy_outputs(cell.outputs)
@@ -30,7 +38,8 @@ def _tidy_outputs(outputs: list[NotebookNode]) -> list[NotebookNode]:
     for output in outputs:
         data = output.get("data", {})
         if data.pop(WIDGET_VIEW, None) and "text/html" not in data:
-            continue  # a progress bar: nothing is left of it without its kernel
+            continue  # sliders or a progress bar: nothing is left of them without their kernel
+        drop_live_parts(data)
         if output.output_type == "stream" and kept and kept[-1].get("name") == output.name:
             kept[-1].text += output.text
         else:

@@ -16,6 +16,7 @@ import psutil
 import torch
 
 from sparsewise.course.plots import use_style
+from sparsewise.course.reruns import explain_failed_assertions
 
 DEVICES = ("auto", "cpu", "cuda")
 SIZES = ("small", "full")
@@ -38,8 +39,15 @@ class Run:
     def full(self) -> bool:
         return self.size == "full"
 
-    def pick(self, *, small: T, full: T) -> T:
-        """The value for this run's size."""
+    @property
+    def interpreted(self) -> bool:
+        """Whether the GPU kernels run in Triton's interpreter, which is far too slow for the usual data."""
+        return os.environ.get("TRITON_INTERPRET") == "1"
+
+    def pick(self, *, small: T, full: T, interpreted: T | None = None) -> T:
+        """The value for this run's size, or a smaller one where the kernels are interpreted."""
+        if self.interpreted and interpreted is not None:
+            return interpreted
         return full if self.full else small
 
     def require_memory(self, n_bytes: float, what: str) -> None:
@@ -76,6 +84,7 @@ def start(chapter: str, device: str = "auto", size: str = "small", seed: int = 0
     np.random.seed(seed)
     torch.manual_seed(seed)
     use_style()
+    explain_failed_assertions()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch's profiler logs each start and stop
     run.record()
     return run

@@ -1,19 +1,22 @@
 """Sliders over a function that draws a figure."""
 
+import base64
 import html
 import io
 import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import ipywidgets
 import matplotlib.pyplot as plt
-from IPython.display import Image, Pretty, display
+from IPython.display import display
 from matplotlib.figure import Figure
 
 from sparsewise.course.tracebacks import format_error
 
 TEST_VARIABLE = "SPARSEWISE_TEST_SLIDERS"
+WAKE_UP = "Run the chapter to move the sliders: in JupyterLab, choose Run ▸ Run All Cells."
 
 
 class Slider:
@@ -50,7 +53,7 @@ class Slider:
 def explore(draw: Callable[..., Figure], **sliders: Slider) -> None:
     """Show `draw(**values)` under one slider for each argument, and redraw it when a slider is released.
 
-    The figure is an ordinary output, so it stays in a saved notebook. An error in a widget's callback
+    Without a kernel the reader sees the first figure and what to run. An error in a widget's callback
     fails no test, so with SPARSEWISE_TEST_SLIDERS=1 `draw` is also called at both ends of each slider.
     """
     start = {name: slider.start for name, slider in sliders.items()}
@@ -59,26 +62,53 @@ def explore(draw: Callable[..., Figure], **sliders: Slider) -> None:
             for end in (slider.values[0], slider.values[-1]):
                 if end != slider.start:
                     _render(draw, {**start, name: end})
-    first_picture = _render(draw, start)
+    first_png = _render(draw, start)
 
+    # What changes lives in widgets, whose state a reloaded page gets back from the kernel.
     widgets = {name: slider.widget(name) for name, slider in sliders.items()}
-    settings = "; ".join(slider.describe(name.replace("_", " ")) for name, slider in sliders.items())
-    note = f"Run the chapter to move the sliders. Shown here: {settings}."
-    without_a_kernel = {"text/plain": note, "text/html": f"<p><em>{html.escape(note)}</em></p>"}
-    display({**ipywidgets.VBox(list(widgets.values()))._repr_mimebundle_(), **without_a_kernel}, raw=True)
-    picture = display(first_picture, display_id=True)
+    picture = ipywidgets.Image(value=first_png, layout={"max_width": "100%", "align_self": "flex-start"})
+    problem = ipywidgets.HTML()
 
     def redraw(_change: object) -> None:
         try:
-            picture.update(_render(draw, {name: widget.value for name, widget in widgets.items()}))
+            picture.value = _render(draw, {name: widget.value for name, widget in widgets.items()})
+            problem.value, picture.layout.display = "", None
         except Exception as error:  # JupyterLab would hide it in the log console
-            picture.update(Pretty(format_error(error)))
+            problem.value, picture.layout.display = f"<pre>{html.escape(format_error(error))}</pre>", "none"
 
     for widget in widgets.values():
         widget.observe(redraw, names="value")
+    live = ipywidgets.VBox([*widgets.values(), picture, problem])
+    live.add_class(f"live-{live.model_id}")
+    display(live)
+    settings = "; ".join(slider.describe(name.replace("_", " ")) for name, slider in sliders.items())
+    _display_still(first_png, f"{WAKE_UP} Shown here: {settings}.", live.model_id)
 
 
-def _render(draw: Callable[..., Figure], values: dict[str, Any]) -> Image:
+def _display_still(png: bytes, note: str, key: str) -> None:
+    """Ordinary outputs, which outlive the kernel. The page hides them for as long as the widget `key` works."""
+    style = f"""<style>
+    body:has(.live-{key}:not(.jupyter-widgets-disconnected)) .still-{key},
+    .live-{key}.jupyter-widgets-disconnected,
+    .jp-OutputArea-child:has(+ * p.still-{key}) .jp-OutputArea-output:not(:has(*)) {{ display: none; }}
+    </style>"""  # the last of the three is JupyterLab's "model not found"
+    text = f'{style}<p class="still-{key}"><em>{html.escape(note)}</em></p>'
+    display({"text/html": text, "text/plain": note}, raw=True)
+    encoded = base64.b64encode(png).decode()
+    image = f'<img class="still-{key}" alt="The figure" src="data:image/png;base64,{encoded}">'
+    display({"text/html": image, "image/png": encoded, "text/plain": "<Figure>"}, raw=True)
+
+
+def drop_live_parts(data: dict[str, str]) -> None:
+    """Leave of one of `explore`'s outputs the plain note or figure, which is the same in every run."""
+    text = data.get("text/html", "")
+    if text.startswith('<img class="still-'):
+        del data["text/html"]
+    elif note := re.search(r'</style><p class="still-\w+">(.*)', text, re.DOTALL):
+        data["text/html"] = f"<p>{note[1]}"
+
+
+def _render(draw: Callable[..., Figure], values: dict[str, Any]) -> bytes:
     already_open = set(plt.get_fignums())
     try:
         figure = draw(**values)
@@ -89,7 +119,7 @@ def _render(draw: Callable[..., Figure], values: dict[str, Any]) -> Image:
     finally:  # the notebook would show an open figure a second time
         for number in set(plt.get_fignums()) - already_open:
             plt.close(number)
-    return Image(png.getvalue(), format="png")
+    return png.getvalue()
 
 
 def _show(value: Any) -> str:

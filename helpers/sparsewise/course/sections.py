@@ -1,0 +1,117 @@
+"""Check that a chapter's sections can be run again in any order.
+
+`python -m sparsewise.course.sections notebooks/*.ipynb` lists the names that break the rule in `conflicts`.
+`with_reruns` tries it for real.
+"""
+
+import copy
+import re
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import nbformat
+import numpy as np
+import torch
+from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell
+
+from sparsewise.course.names import names_in
+from sparsewise.course.settings import Run
+from sparsewise.course.sliders import TEST_VARIABLE
+
+SET_UP = "Set-up"
+
+
+def split(notebook: NotebookNode) -> dict[str, list[NotebookNode]]:
+    """The code cells under each `## ` heading. Those above the first one belong to the set-up."""
+    sections: dict[str, list[NotebookNode]] = {}
+    title = SET_UP
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            sections.setdefault(title, []).append(cell)
+        elif headings := re.findall(r"(?m)^## (.*)", cell.source):
+            title = headings[-1]
+    return sections
+
+
+def conflicts(notebook: NotebookNode) -> list[str]:
+    """A name that is read outside the cell that sets it, or inside a function, must be set by one cell only."""
+    cells = [(title, names_in(cell.source)) for title, cells in split(notebook).items() for cell in cells]
+    times_set = Counter(name for _, names in cells for name in names.sets)
+    found = [
+        f"{title!r} leans on `{name}`, which is set in {[other for other, them in cells if name in them.sets]}"
+        for title, names in cells
+        for name in sorted(names.needs)
+        if times_set[name] > 1
+    ]
+    return list(dict.fromkeys(found))
+
+
+def with_reruns(notebook: NotebookNode) -> NotebookNode:
+    """A copy that goes on to rerun its sections, last to first, and fails if one changes another's objects."""
+    notebook = copy.deepcopy(notebook)
+    sections = split(notebook)
+    names = {title: [names_in(cell.source) for cell in cells] for title, cells in sections.items()}
+    sets = {title: {name for cell in cells for name in cell.sets} for title, cells in names.items()}
+    needs = {title: {name for cell in cells for name in cell.needs} for title, cells in names.items()}
+    shared = {name for title in sections for name in needs[title] - sets[title]}
+    owners = {name: title for title in sections for name in sorted(sets[title] & shared)}
+
+    def guard(title: str) -> NotebookNode:
+        return new_code_cell(f"_guard.after({title!r}, globals())")
+
+    if len(sections) > 1:
+        for title, cells in sections.items():
+            notebook.cells.insert(notebook.cells.index(cells[-1]) + 1, guard(title))
+        first = notebook.cells[notebook.cells.index(next(iter(sections.values()))[-1]) + 1]
+        first.source = (
+            f"from {Guard.__module__} import Guard as _Guard\n_guard = _Guard({owners!r})\n{first.source}"
+        )
+        notebook.cells.append(new_code_cell(f"import os as _os\n_os.environ[{TEST_VARIABLE!r}] = '0'"))
+        for title in [title for title in reversed(sections) if title != SET_UP]:
+            notebook.cells += [*(new_code_cell(cell.source) for cell in sections[title]), guard(title)]
+    return notebook
+
+
+class Guard:
+    """Watches the objects that sections share. `owners` names the section that makes each."""
+
+    def __init__(self, owners: dict[str, str]) -> None:
+        self.owners = owners
+        self.seen: dict[str, Any] = {}
+
+    def after(self, title: str, namespace: dict[str, Any]) -> None:
+        for name in self.owners.keys() & namespace.keys():
+            now = _fingerprint(namespace[name])
+            if self.owners[name] != title and self.seen.get(name, now) != now:
+                raise AssertionError(
+                    f"Section {title!r} changed `{name}`, which belongs to {self.owners[name]!r}. "
+                    "Let it work on an object of its own."
+                )
+            self.seen[name] = now
+
+
+def _fingerprint(value: Any) -> Any:
+    if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
+        value = value.state_dict()
+    elif isinstance(value, torch.Generator):
+        value = value.get_state()
+    elif type(value).__module__.startswith("sparsewise.course") and not isinstance(value, Run):
+        value = getattr(value, "__dict__", value)
+    if isinstance(value, torch.Tensor) and not value.is_meta:
+        value = (value._values() if value.is_sparse else value).detach().cpu()
+        return hash(value.contiguous().flatten().view(torch.uint8).numpy().tobytes())
+    if isinstance(value, np.ndarray):
+        return hash(value.tobytes())
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        return [_fingerprint(item) for item in value]
+    return repr(value) if isinstance(value, str | int | float | set) else None
+
+
+if __name__ == "__main__":
+    faults = [f"{path}: {fault}" for path in sys.argv[1:] for fault in conflicts(nbformat.read(path, 4))]
+    sys.exit("\n".join(faults) or None)
