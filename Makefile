@@ -38,7 +38,7 @@ $(READY): pyproject.toml constraints.txt
 	@touch $@
 
 lab: $(READY)
-	$(BIN)/jupyter lab notebooks/00_start_here.ipynb --ServerApp.root_dir=. --allow-root
+	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/00_start_here.ipynb --ServerApp.root_dir=. --allow-root
 
 run: $(READY)
 	@$(BATCH) --device="$$COURSE_DEVICE" --size="$$COURSE_SIZE" --seed="$$COURSE_SEED" \

@@ -1,48 +1,65 @@
-"""A reader's first minutes, in the real JupyterLab and a real browser."""
+"""A reader's first minutes, from `make lab` on, in the real JupyterLab and a real browser."""
 
+import json
 import os
-import secrets
+import re
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
-from jupyter_server.serverapp import list_running_servers
 from playwright.sync_api import expect, sync_playwright
 
-CHAPTER = Path(__file__).parents[2] / "notebooks" / "01_sparse_gradients.ipynb"
+ROOT = Path(__file__).parents[2]
+CHAPTER = "01_sparse_gradients.ipynb"
 BROWSER = next(filter(None, map(shutil.which, ["google-chrome", "chromium", "chromium-browser"])), None)
+WAKE_UP = "Run the chapter to move the sliders"
 
-pytestmark = pytest.mark.skipif(BROWSER is None, reason="needs chromium or google-chrome on PATH")
+pytestmark = pytest.mark.skipif(
+    BROWSER is None or not shutil.which("make"), reason="needs make, and chromium or google-chrome, on PATH"
+)
 
 
 @pytest.fixture
-def lab_url(tmp_path):
-    """JupyterLab on a copy of the chapter, with none of the developer's own settings."""
-    shutil.copy(CHAPTER, tmp_path)
-    folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
-    environment = {**os.environ, **{name: str(tmp_path / f".{name}") for name in folders}}
-    token = secrets.token_hex()
-    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1"]
-    offline = [
-        "--LabApp.news_url=None",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        "--LabApp.extension_manager=readonly",
-    ]
-    with subprocess.Popen(
-        command + offline, cwd=tmp_path, env={**environment, "JUPYTER_TOKEN": token}
-    ) as lab:
+def printed_url(tmp_path):
+    """The URL that `make lab` prints in a copy of the course, with none of the developer's own settings."""
+    shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
+    shutil.copy(ROOT / "Makefile", tmp_path)
+    jupyter = tmp_path / ".venv/bin/jupyter"
+    jupyter.parent.mkdir(parents=True)
+    jupyter.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m jupyter "$@"\n')
+    jupyter.chmod(0o755)
+
+    names = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+    folders = {name: tmp_path / f".{name}" for name in names}
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        server = {"ip": "127.0.0.1", "port": probe.getsockname()[1]}
+    offline = {
+        "open_browser": False,
+        "news_url": None,
+        "check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
+        "extension_manager": "readonly",
+    }
+    config = folders["JUPYTER_CONFIG_DIR"] / "jupyter_server_config.json"
+    config.parent.mkdir()
+    config.write_text(json.dumps({"ServerApp": server, "LabApp": offline}))
+
+    log = tmp_path / "lab.log"
+    command = ["make", "lab", "--assume-old=.venv/.installed"]
+    options = {"cwd": tmp_path, "env": {**os.environ, **folders}, "start_new_session": True}
+    with log.open("w") as output, subprocess.Popen(command, stderr=output, **options) as lab:
         try:
             deadline = time.monotonic() + 120
-            while not (pages := list(tmp_path.glob(".JUPYTER_RUNTIME_DIR/jpserver-*-open.html"))):
-                assert lab.poll() is None and time.monotonic() < deadline, "JupyterLab did not start"
+            while not (found := re.search(r"(http://\S+token=\w+)\s", log.read_text())):
+                assert lab.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.2)
-            (server,) = list_running_servers(str(pages[0].parent))
-            yield f"{server['url']}lab/tree/{CHAPTER.name}?token={token}"
+            yield found[1]
         finally:
-            lab.terminate()
+            os.killpg(lab.pid, signal.SIGTERM)
 
 
 @pytest.fixture
@@ -52,34 +69,101 @@ def page():
         # Tall enough for the whole chapter, because JupyterLab draws only the cells in view.
         page = browser.new_page(viewport={"width": 1200, "height": 9000})
         page.set_default_timeout(120_000)
+        page.on("dialog", lambda dialog: dialog.accept())  # "Leave this page?"
+        expect.set_options(timeout=120_000)
         yield page
         browser.close()
 
 
-def test_running_a_chapter_and_dragging_its_slider_changes_the_figure(lab_url, page):
-    expect.set_options(timeout=120_000)
-    page.goto(lab_url)
-    cell = page.locator(".jp-CodeCell", has_text="course.explore(")
-    figure, handle = cell.locator(".jp-OutputArea img"), cell.locator(".noUi-handle")
+class Reader:
+    def __init__(self, page):
+        self.page = page
+        self.cell = page.locator(".jp-CodeCell", has_text="course.explore(")
+        self.figure = self.cell.locator(".jp-OutputArea img:visible")
+        self.handle = self.cell.locator(".noUi-handle")
+        self.note = self.cell.get_by_text(WAKE_UP)
 
-    expect(cell).to_contain_text("Run the chapter to move the sliders")
-    expect(figure).to_have_count(1)
-    expect(page.locator(".jp-InputPlaceholder")).to_contain_text("Solution")
-    assert "def solution" not in page.locator(".jp-Notebook").inner_text()
+    def choose(self, menu, item):
+        self.page.get_by_role("menuitem", name=menu, exact=True).click()
+        self.page.locator(".lm-Menu").get_by_text(item, exact=True).click()
 
-    expect(page.locator(".jp-Notebook-ExecutionIndicator")).to_have_attribute("data-status", "idle")
-    page.get_by_role("menuitem", name="Run", exact=True).click()
-    page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
-    expect(handle).to_be_visible()
-    expect(page.locator(".jp-InputPrompt", has_text="*")).to_have_count(0)
-    expect(page.locator("[data-mime-type='application/vnd.jupyter.stderr']")).to_have_count(1)  # the lesson's
+    def open_chapter(self):
+        self.page.locator(".jp-DirListing-item", has_text=CHAPTER).dblclick()
 
-    before = figure.get_attribute("src")
-    track = cell.locator(".noUi-base").bounding_box()
-    handle.hover()
-    page.mouse.down()
-    page.mouse.move(track["x"] + track["width"] + 20, track["y"], steps=3)
-    page.mouse.up()
-    expect(cell.locator(".widget-readout")).to_have_text("65,536")
-    expect(figure).not_to_have_attribute("src", before)
-    expect(figure).to_have_count(1)
+    def wait_for_the_kernel(self):
+        indicator = self.page.locator(".jp-Notebook-ExecutionIndicator:visible")
+        expect(indicator).to_have_attribute("data-status", "idle")
+
+    def run_all(self):
+        self.wait_for_the_kernel()
+        self.choose("Run", "Run All Cells")
+        expect(self.handle).to_be_visible()
+        expect(self.page.locator(".jp-InputPrompt", has_text="*")).to_have_count(0)
+
+    def save(self):
+        self.choose("File", "Save Notebook")
+        expect(self.page.locator(".lm-TabBar-tab.jp-mod-dirty", has_text=CHAPTER)).to_have_count(0)
+
+    def drags_and_sees_a_new_figure(self, to):
+        expect(self.handle).to_be_visible()
+        expect(self.note).to_be_hidden()
+        expect(self.figure).to_have_count(1)
+        before = self.picture()
+        track = self.cell.locator(".noUi-base").bounding_box()
+        self.handle.hover()
+        self.page.mouse.down()
+        self.page.mouse.move(track["x"] + {"64": -20, "65,536": track["width"] + 20}[to], track["y"], steps=3)
+        self.page.mouse.up()
+        expect(self.cell.locator(".widget-readout")).to_have_text(to)
+        deadline = time.monotonic() + 120
+        while self.picture() == before:
+            assert time.monotonic() < deadline, "the figure stayed as it was"
+            time.sleep(0.1)
+
+    def picture(self):
+        return self.figure.evaluate("async image => [...await (await fetch(image.src)).bytes()]")
+
+    def sees_the_figure_and_what_to_run(self):
+        expect(self.note).to_be_visible()
+        expect(self.figure).to_have_count(1)
+        expect(self.handle).to_be_hidden()
+
+
+def test_a_slider_works_through_a_reload_a_reopening_and_a_restart(printed_url, page):
+    reader = Reader(page)
+    page.goto(printed_url)
+    expect(page.locator(".jp-Notebook h1")).to_contain_text("00")
+
+    reader.open_chapter()
+    reader.sees_the_figure_and_what_to_run()
+    expect(page.locator(".jp-InputPlaceholder", has_text="Solution")).to_be_visible()
+    text = page.locator(".jp-Notebook:visible").inner_text()
+    assert "Answer" in text and "def solution" not in text and "16,384 ids" not in text
+
+    reader.run_all()
+    errors = page.locator("[data-mime-type='application/vnd.jupyter.stderr']:visible")
+    expect(errors).to_have_count(1)  # the lesson's
+    reader.drags_and_sees_a_new_figure("65,536")
+
+    reader.save()
+    page.reload()
+    reader.drags_and_sees_a_new_figure("64")
+
+    reader.save()
+    reader.choose("File", "Close Tab")
+    expect(reader.cell).to_have_count(0)
+    reader.open_chapter()
+    reader.drags_and_sees_a_new_figure("65,536")
+
+    reader.choose("Kernel", "Restart Kernel…")
+    page.locator(".jp-Dialog .jp-mod-accept").click()
+    reader.sees_the_figure_and_what_to_run()
+
+    reader.save()
+    page.reload()
+    reader.sees_the_figure_and_what_to_run()
+    expect(reader.cell.get_by_text("model not found")).to_have_count(1)
+    expect(reader.cell.get_by_text("model not found")).to_be_hidden()
+
+    reader.run_all()
+    reader.drags_and_sees_a_new_figure("64")
