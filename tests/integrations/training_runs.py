@@ -4,21 +4,26 @@ Every run clips, accumulates two batches, follows OneCycleLR, and saves halfway.
 A smaller `batch` means that several processes share each one.
 """
 
+import gc
+import os
 from dataclasses import dataclass
+from unittest import mock
 
 import lightning
+import released_recipes
 import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.data import DataLoader, DistributedSampler
 
 import sparsewise as sw
+from sparsewise.integrations.lightning import SparseTrainer as SparseLightningTrainer
+from sparsewise.integrations.transformers import SparseTrainer
 
 ROWS, BATCH, ACCUMULATE, STEPS, EPOCHS, MAX_NORM = 300, 8, 2, 24, 2, 0.5
 SCALE = 2.0**19  # overflows float16, so the first steps are skipped
@@ -45,13 +50,21 @@ class Model(nn.Module):
         return {"loss": (scores.float() - ids % 2).square().mean()}
 
 
+def error(found, expected):
+    """The worst parameter's difference, over the distance that it travelled."""
+    start = Model(sparse=False).state_dict()
+    return max(
+        (found[name] - expected[name]).norm() / (expected[name] - start[name]).norm() for name in start
+    )
+
+
 @dataclass(frozen=True)
 class Run:
     moments: str = "full"
     match_dense: bool = False
     precision: str = "no"
     sparse: bool = True
-    stock: bool = False  # torch's optimizer, and the trainer's own clipping
+    stock: bool = False  # torch's optimizer, and the trainer as it comes
     rule: str = "AdamW"
 
     def optimizer(self, model, max_grad_norm=MAX_NORM):
@@ -88,6 +101,8 @@ def with_plain_loop(run, schedules_skipped_steps):
 
 
 class Task(lightning.LightningModule):
+    max_grad_norm = None
+
     def __init__(self, run):
         super().__init__()
         self.run, self.model = run, Model(run.sparse)
@@ -98,17 +113,17 @@ class Task(lightning.LightningModule):
     def validation_step(self, batch):
         self.model(**batch)
 
-    def configure_optimizers(self, max_grad_norm=MAX_NORM):
-        optimizer, scheduler = self.run.optimizer(self, max_grad_norm)
+    def configure_optimizers(self):
+        optimizer, scheduler = self.run.optimizer(self, self.max_grad_norm)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
-class TaskThatClips(Task):
-    def configure_optimizers(self):
-        return super().configure_optimizers(max_grad_norm=None)
+class TaskWithPastedHook(Task):
+    configure_gradient_clipping = released_recipes.configure_gradient_clipping
 
-    def configure_gradient_clipping(self, optimizer, gradient_clip_val, gradient_clip_algorithm):
-        sw.clip_grad_norm_(self.parameters(), gradient_clip_val)
+
+class TaskWhoseOptimizerClips(Task):
+    max_grad_norm = MAX_NORM
 
 
 class ManualTask(Task):
@@ -121,28 +136,30 @@ class ManualTask(Task):
         with optimizer.toggle_model(sync_grad=steps):
             self.manual_backward(self.model(**batch)["loss"] / ACCUMULATE)
         if steps:
+            if not self.max_grad_norm:
+                self.clip_gradients(optimizer, MAX_NORM, "norm")
             optimizer.step()
             self.lr_schedulers().step()
             optimizer.zero_grad()
 
 
-class SparseStrategy(DDPStrategy):
-    def _setup_model(self, model):
-        return sw.distributed.wrap(model, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs)
+class ManualTaskWhoseOptimizerClips(ManualTask):
+    max_grad_norm = MAX_NORM
 
 
-def with_lightning(run, folder, resume=False, batch=BATCH, kind=Task):
-    options = {} if batch == BATCH else {"strategy": SparseStrategy(), "devices": BATCH // batch}
+def with_lightning(run, folder, resume=False, batch=BATCH, task=Task, kind=SparseLightningTrainer, **options):
+    task = task(run)
+    if task.automatic_optimization and not task.max_grad_norm:
+        options.setdefault("gradient_clip_val", MAX_NORM)
     if run.precision == "fp16":  # on a CPU, precision="16-mixed" would turn into bfloat16
         options["plugins"] = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", SCALE))
     elif run.precision == "bf16":
         options["precision"] = "bf16-mixed"
-    task = kind(run)
-    trainer = lightning.Trainer(
+    trainer = (lightning.Trainer if run.stock else kind)(
         accelerator="cpu",
+        devices=BATCH // batch,
         max_epochs=EPOCHS,
         accumulate_grad_batches=ACCUMULATE if task.automatic_optimization else 1,
-        gradient_clip_val=MAX_NORM if run.stock or kind is TaskThatClips else None,
         callbacks=ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
         logger=False,
         enable_progress_bar=False,
@@ -196,46 +213,48 @@ def with_accelerate(run, folder, resume=False, batch=BATCH):
     return inner.state_dict()
 
 
-class SparseTrainer(transformers.Trainer):
-    def _clip_grad_norm(self, model):
-        self.accelerator.unscale_gradients()
-        return sw.clip_grad_norm_(model.parameters(), self.args.max_grad_norm or float("inf"))
-
-    def _get_grad_norm(self, model, grad_norm=None):  # logs the norm, even at max_grad_norm=0
-        return self._clip_grad_norm(model) if grad_norm is None else grad_norm
-
-
-class ParallelSparseTrainer(SparseTrainer):
-    def _wrap_model(self, model, training=True, dataloader=None):
-        if not training or model is not self.model:
-            return model
-        return sw.distributed.wrap(self.accelerator.prepare_model(model, evaluation_mode=True))
-
-
-def with_transformers(run, folder, resume=False, batch=BATCH, max_grad_norm=MAX_NORM):
+def training_arguments(folder, batch=BATCH, **options):
     forget_accelerate_settings()
-    arguments = transformers.TrainingArguments(
-        folder,
-        use_cpu=True,
-        bf16=run.precision == "bf16",
-        fp16=run.precision == "fp16",
-        num_train_epochs=EPOCHS,
-        per_device_train_batch_size=batch,
-        per_device_eval_batch_size=ROWS,
-        gradient_accumulation_steps=ACCUMULATE,
-        max_grad_norm=max_grad_norm,
-        train_sampling_strategy="sequential",
-        save_strategy="epoch",
-        eval_strategy="epoch",
-        disable_tqdm=True,
-        report_to="none",
-    )
+    usual = {
+        "use_cpu": True,
+        "num_train_epochs": EPOCHS,
+        "per_device_train_batch_size": batch,
+        "per_device_eval_batch_size": ROWS,
+        "gradient_accumulation_steps": ACCUMULATE,
+        "max_grad_norm": MAX_NORM,
+        "train_sampling_strategy": "sequential",
+        "save_strategy": "epoch",
+        "disable_tqdm": True,
+        "report_to": "none",
+    }
+    return transformers.TrainingArguments(folder, **usual | options)
+
+
+def halfway(folder):
+    return str(folder / f"checkpoint-{STEPS // EPOCHS}")
+
+
+def with_transformers(run, folder, resume=False, batch=BATCH, kind=SparseTrainer, **options):
+    precision = {"bf16": run.precision == "bf16", "fp16": run.precision == "fp16"}
+    arguments = training_arguments(folder, batch, eval_strategy="epoch", **precision, **options)
     model = Model(run.sparse)
-    ours = SparseTrainer if batch == BATCH else ParallelSparseTrainer
-    trainer = (transformers.Trainer if run.stock else ours)(
+    trainer = (transformers.Trainer if run.stock else kind)(
         model, arguments, train_dataset=EXAMPLES, eval_dataset=EXAMPLES, optimizers=run.optimizer(model, None)
     )
     if run.precision == "fp16":
         enable_fp16_on_cpu(trainer.accelerator)
-    trainer.train(str(folder / f"checkpoint-{STEPS // EPOCHS}") if resume else None)
+    trainer.train(halfway(folder) if resume else None)
     return model.state_dict()
+
+
+def elsewhere(work, *arguments, **options):
+    """Call `work` in a process that other tests share."""
+    gc.freeze()  # the trainers collect garbage in each run, which is slow with their imports in view
+    with mock.patch.dict(os.environ):
+        return work(*arguments, **options)
+
+
+def as_under_torchrun(rank, work, *arguments):
+    place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    with mock.patch.dict(os.environ, place, MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1"):
+        return elsewhere(work, *arguments, batch=BATCH // 2)
