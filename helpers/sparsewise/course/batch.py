@@ -2,18 +2,23 @@
 
 import argparse
 import json
+import multiprocessing
 import os
 import re
+import signal
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import nbformat
 import papermill
+import torch
 from traitlets.config import Config
 
+from sparsewise.course import sections
 from sparsewise.course.saving import tidy
 from sparsewise.course.settings import RECORD_VARIABLE, check_parameters, hardware, versions
 from sparsewise.course.sliders import TEST_VARIABLE
@@ -22,12 +27,22 @@ SHORT_CELL_SECONDS = 300
 LONG_CELL_SECONDS = 4 * 3600  # at size "full", or on the reader's own data
 
 
+class Job(NamedTuple):
+    place: str
+    chapter: Path
+    executed: Path
+    parameters: dict[str, Any]
+    rerun: bool
+
+
 def main(arguments: list[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         device = check_parameters(options.device, options.size, options.seed)
         chapters = select_chapters(options.notebooks, options.only)
         data = find_data(options.data, options.called_from, chapters)
+        if options.jobs < 1:
+            raise ValueError(f"--jobs is how many chapters run at once: 1 or more, not {options.jobs}.")
         if options.refresh and (data or (options.device, options.size, options.seed) != ("auto", "small", 0)):
             raise ValueError("Saved outputs come from each chapter's own parameters. Pass only ONLY.")
     except ValueError as error:
@@ -36,25 +51,35 @@ def main(arguments: list[str] | None = None) -> int:
 
     os.environ[TEST_VARIABLE] = "1" if options.test_sliders else "0"
     options.out.mkdir(parents=True, exist_ok=True)
-    results_path = options.out / "results.json"
-    results_path.unlink(missing_ok=True)
     machine = {"device": str(device), "hardware": hardware(device), "versions": versions()}
     entries: dict[str, dict[str, Any]] = {}
+    jobs = []
     for number, chapter in enumerate(chapters, 1):
-        print(f"[{number}/{len(chapters)}] {chapter.stem}", flush=True)
         parameters = {"device": options.device, "size": options.size, "seed": options.seed}
         paths = {"data": data, "out": str(options.out.resolve())}
         parameters |= {name: path for name, path in paths.items() if path and takes(chapter, name)}
+        entries[chapter.stem] = {**machine, "parameters": parameters, **_outcome("unfinished")}
         executed = options.out / chapter.name
-        # A refreshed chapter must keep its own parameters cell and gain no injected one.
-        outcome = execute(chapter, executed, {} if options.refresh else parameters)
-        entries[chapter.stem] = {**machine, "parameters": parameters, **outcome}
-        results_path.write_text(json.dumps({"chapters": entries}, indent=2) + "\n", encoding="utf-8")
-        print(f"      {outcome['status']} in {outcome['seconds']:.0f} s", flush=True)
-        if "error" in outcome:
-            print(f"      {outcome['error']}\n      See {executed}", flush=True)
-        elif options.refresh:
-            chapter.write_bytes(executed.read_bytes())
+        executed.unlink(missing_ok=True)  # an earlier run's copy must not pass for this one's
+        # A refreshed chapter must keep its own parameters cell and gain no other cell.
+        injected, rerun = ({}, False) if options.refresh else (parameters, options.test_sliders)
+        jobs.append(Job(f"{number}/{len(chapters)}", chapter, executed, injected, rerun))
+
+    # Written first, so that it tells the truth however the run ends.
+    results_path = options.out / "results.json"
+    _write_results(results_path, entries)
+    try:
+        for job, outcome in _run_all(jobs, options.jobs):
+            entries[job.chapter.stem] |= outcome
+            _write_results(results_path, entries)
+            print(f"      {job.chapter.stem} {outcome['status']} in {outcome['seconds']:.0f} s", flush=True)
+            if "error" in outcome:
+                print(f"      {outcome['error']}\n      See {job.executed}", flush=True)
+            elif options.refresh:
+                job.chapter.write_bytes(job.executed.read_bytes())
+    except KeyboardInterrupt:
+        print(f"\nStopped. {results_path} lists the unfinished chapters.", file=sys.stderr)
+        return 130
 
     failed = [name for name, entry in entries.items() if entry["status"] == "failed"]
     print(f"{len(entries) - len(failed)} of {len(entries)} chapters passed. Figures: {results_path}")
@@ -63,18 +88,51 @@ def main(arguments: list[str] | None = None) -> int:
     return 1 if failed else 0
 
 
-def execute(chapter: Path, executed: Path, parameters: dict[str, Any]) -> dict[str, Any]:
+def _write_results(path: Path, entries: dict[str, dict[str, Any]]) -> None:
+    finished = all(entry["status"] != "unfinished" for entry in entries.values())
+    draft = path.with_suffix(".tmp")
+    draft.write_text(json.dumps({"finished": finished, "chapters": entries}, indent=2) + "\n", "utf-8")
+    draft.replace(path)
+
+
+def _outcome(status: str) -> dict[str, Any]:
+    return {"status": status, "seconds": 0.0, "figures": {}}
+
+
+def _run_all(jobs: list[Job], at_once: int) -> Iterator[tuple[Job, dict[str, Any]]]:
+    """Each job with its outcome, as they end. Threads would not do: papermill changes the working folder."""
+    at_once = min(at_once, len(jobs))
+    if at_once == 1:
+        yield from map(_run, jobs)
+        return
+    threads = max(1, torch.get_num_threads() // at_once)
+    with multiprocessing.Pool(at_once, _start_worker, (threads,)) as pool:
+        yield from pool.imap_unordered(_run, jobs)
+
+
+def _start_worker(threads: int) -> None:
+    os.environ["OMP_NUM_THREADS"] = str(threads)  # the kernels share the cores
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the parent, which ends the pool
+
+
+def _run(job: Job) -> tuple[Job, dict[str, Any]]:
+    print(f"[{job.place}] {job.chapter.stem}", flush=True)
+    return job, execute(job.chapter, job.executed, job.parameters, job.rerun)
+
+
+def execute(chapter: Path, executed: Path, parameters: dict[str, Any], rerun: bool = False) -> dict[str, Any]:
     """Run one chapter in a fresh kernel. Return its status, its time and whatever it recorded."""
     is_long = parameters.get("size") == "full" or "data" in parameters
-    outcome: dict[str, Any] = {"status": "passed", "seconds": 0.0, "figures": {}}
+    outcome = _outcome("passed")
     started = time.perf_counter()
     executed.unlink(missing_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         record, output = Path(folder, "record.json"), Path(folder, chapter.name)
         os.environ[RECORD_VARIABLE] = str(record)
         try:
+            notebook = nbformat.read(chapter, as_version=4)
             papermill.execute_notebook(
-                nbformat.read(chapter, as_version=4),
+                sections.with_reruns(notebook) if rerun else notebook,
                 output,
                 parameters,
                 kernel_name="python3",
@@ -142,7 +200,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--called-from", type=Path, default=Path(), help="where a relative --data starts")
     parser.add_argument("--notebooks", type=Path, default=Path("notebooks"))
     parser.add_argument("--out", type=Path, default=Path("out"))
-    parser.add_argument("--test-sliders", action="store_true", help="also draw both ends of each slider")
+    parser.add_argument("--jobs", type=int, default=1, help="chapters at once; more than 1 blurs timings")
+    parser.add_argument(
+        "--test-sliders", action="store_true", help="also try slider ends, and rerun sections"
+    )
     parser.add_argument("--refresh", action="store_true", help="save the outputs into the chapters")
     return parser
 
