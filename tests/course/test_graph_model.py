@@ -7,6 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.nn import functional as F
 
@@ -140,6 +141,16 @@ def test_each_edge_type_counts_equally(clubs):
     assert graph.evaluate(model, torch.cat([first, first, first, second])) == pytest.approx(expected)
 
 
+def test_the_degree_baseline_multiplies_training_degrees_on_the_pairs_own_type(clubs):
+    degree = Counter((t, a) for t, a, _ in links(clubs))
+    expected = []
+    for edge_type in range(2):
+        rows = [row for row in clubs.test.tolist() if row[0] == edge_type]
+        products = [degree[t, a] * degree[t, b] for t, a, b, _ in rows]
+        expected.append(100 * roc_auc_score([row[3] for row in rows], products))
+    assert graph.degree_baseline(clubs, clubs.test).roc_auc == pytest.approx(np.mean(expected))
+
+
 def test_curves_show_each_edge_types_name_as_text(clubs):
     figure = graph.plot_curves(graph.GATNE(clubs, 8), clubs)
     figure.canvas.draw()
@@ -162,7 +173,7 @@ def test_early_stopping_waits_and_restores_the_best_weights():
 
 
 def test_saved_vectors_give_the_models_scores_by_id(clubs, tmp_path):
-    model, path = graph.GATNE(clubs, 8), tmp_path / "new folder" / "vectors"
+    model, path = randomised(clubs), tmp_path / "new folder" / "vectors"
     graph.save_vectors(model, clubs, path)
     with np.load(path) as saved:
         assert saved["ids"].tolist() == NAMES and saved["edge_types"].tolist() == clubs.edge_types
@@ -170,6 +181,11 @@ def test_saved_vectors_give_the_models_scores_by_id(clubs, tmp_path):
     types, left, right, _ = clubs.test.numpy().T
     cosines = (vectors[types, left] * vectors[types, right]).sum(axis=1)
     np.testing.assert_allclose(cosines, graph.similarities(model, clubs.test), atol=1e-6)
+
+
+def test_saving_untrained_vectors_warns(clubs, tmp_path):
+    with pytest.warns(UserWarning, match="untrained"):
+        graph.save_vectors(graph.GATNE(clubs, 8), clubs, tmp_path / "vectors.npz")
 
 
 def test_vectors_are_not_saved_under_another_graphs_ids(clubs, tmp_path):

@@ -62,6 +62,7 @@ FORMS = {
     "comma and tab": lambda e: lines(e, ",\t"),
     "aligned": lambda e: "".join(f"  {t:>3} {a:>8} {b:<8}\n" for t, a, b in e),
     "tabs then spaces": lambda e: lines(e[:100], "\t") + lines(e[100:]),
+    "one line with spaces": lambda e: lines(e[:-1], "\t") + lines(e[-1:]),
     "no-break spaces": lambda e: lines(e, "\xa0"),
     "crlf": lambda e: lines(e, end="\r\n"),
     "cr": lambda e: lines(e, end="\r"),
@@ -95,6 +96,12 @@ FORMS = {
     "code fence": lambda e: f"```csv\n{lines(e)}```\n",
     "two exports joined": lambda e: b"".join(
         lines([HEADER, *part], ",").encode("utf-8-sig") for part in (e[:50], e[50:])
+    ),
+    "line of counts": lambda e: f"25 {len(e)}\n" + lines(e),
+    "matrix market counts": lambda e: f"%%MatrixMarket\n900 900 {len(e)}\n" + lines(e),
+    "header with another separator": lambda e: "type,source,target\n" + lines(e),
+    "weights on some lines": lambda e: lines(
+        [(*HEADER, "weight"), *e[:60], *((*r, "2") for r in e[60:])], ","
     ),
     "reversed and repeated": lambda e: lines([(t, b, a) for t, a, b in e[::-1]] + e),
 }
@@ -139,8 +146,19 @@ def test_ids_with_spaces_need_no_quotes_between_other_separators(read):
         assert read(content.replace(" ", "\xa0", 5)).nodes == sorted(names)
 
 
+@pytest.mark.parametrize("separator", [";", "|", "\t"])
+def test_ids_may_hold_commas_and_spaces_here_and_there(read, separator):
+    names = [word + ["", ", The", " II", " (1999)"][number % 4] for number, word in enumerate(WORDS)]
+    assert read("Links from a to b\n" + lines(make_edges(names), separator)).nodes == sorted(names)
+
+
+def test_ids_that_a_spreadsheet_rounded_are_pointed_out(read):
+    graph = read(lines(make_edges([*NUMBERS, "1.23E+11"])))
+    assert "a spreadsheet may have rounded and merged ids such as '1.23E+11'" in graph.notes
+
+
 def test_types_beside_one_node_column_are_pointed_out(read):
-    graph = read(lines((f"t{i % 2}", f"n{i // 2}") for i in range(200)))
+    graph = read(lines((f"t{i % 2}", f"n{i // 2 + i % 2 * 50}") for i in range(400)))
     assert "edges.txt: took the first column for nodes, though it has only 2 values" in graph.notes
 
 
@@ -154,6 +172,72 @@ def test_two_columns_are_one_edge_type(read):
 def test_a_first_edge_that_looks_like_a_header_is_kept(read):
     pairs = [("u", "v"), *(edge[1:] for edge in make_edges([*WORDS, "u", "v"]))]
     assert true_edges(read(lines(pairs))) == {("edge", frozenset(pair)) for pair in pairs}
+
+
+@pytest.mark.parametrize("counts", ["25 120", "120 25", "25 25 120", "120", "25 60"])
+def test_a_line_of_counts_is_no_edge(read, counts):
+    pairs = lines(edge[1:] for edge in make_edges(NUMBERS))
+    graph = read(f"{counts}\n{pairs}")
+    assert f"edges.txt: took line 1 for the counts of nodes and edges: '{counts}'" in graph.notes
+    assert contents(graph) == contents(read(pairs))
+
+
+def test_a_first_edge_is_not_taken_for_counts(read):
+    pairs = lines(edge[1:] for edge in make_edges(NUMBERS, count=119)) + "120 30\n"
+    for top in "3 120\n", "source target\n30 120\n":
+        assert not any("counts" in note for note in read(top + pairs).notes)
+    with pytest.raises(GraphError, match="line 1: '30 120' may be the counts of nodes and edges, or an edge"):
+        read("30 120\n" + pairs)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize(
+    "names", [[*NUMBERS, "é"], [a + b for a in "éèüßñ" for b in "é$<>ø"]], ids=["one", "all"]
+)
+def test_ids_that_look_like_no_language_keep_their_spelling(read, encoding, names):
+    assert read(lines(make_edges(names)).encode(encoding)).nodes == sorted(names)
+
+
+def purchases(user="{}", item="{}"):
+    rng = random.Random(0)
+    return [(user.format(u), item.format(i)) for u in range(1, 101) for i in rng.sample(range(1, 151), 15)]
+
+
+@pytest.mark.parametrize(
+    ("header", "extra", "options", "kinds"),
+    [
+        ("user_id,item_id\n", (), {}, ("user", "item")),
+        ("userId,movieId,rating,timestamp\n", ("4.5", "964982703"), {}, ("user", "movie")),
+        ("# uid,iid\n", (), {}, ("user", "item")),
+        ("", (), {"two_sided": True}, ("left", "right")),
+    ],
+)
+def test_users_and_items_with_the_same_numbers_stay_apart(read, header, extra, options, kinds):
+    graph = read(header + lines([(*pair, *extra) for pair in purchases()], ","), **options)
+    assert len(graph.nodes) == 250
+    assert contents(graph) == contents(read(lines(purchases(*(f"{kind}:{{}}" for kind in kinds)))))
+    assert any("took the columns for two kinds of node" in note for note in graph.notes)
+
+
+def test_a_column_before_users_and_items_is_the_type(read):
+    graph = read("action,user,item\n" + lines([("view", *pair) for pair in purchases("u{}", "i{}")], ","))
+    assert graph.edge_types == ["view"] and "u1" in graph.nodes
+
+
+@pytest.mark.parametrize(
+    ("header", "options", "doubted"),
+    [
+        ("", {}, True),
+        ("pupil,club\n", {}, True),
+        ("user_id,friend_id\n", {}, True),
+        ("source,target\n", {}, False),
+        ("user,item\n", {"two_sided": False}, False),
+    ],
+)
+def test_shared_ids_are_one_node_with_a_note_unless_that_was_said(read, header, options, doubted):
+    graph = read(header + lines(purchases(), ","), **options)
+    assert len(graph.nodes) == 150
+    assert any("make the header user,item" in note for note in graph.notes) == doubted
 
 
 EDGES = make_edges(NUMBERS)
@@ -184,8 +268,11 @@ BROKEN = {
     "two separators": ("a,b;c\nd,e;f\n", "line 1: .* by commas or by semicolons"),
     "tab and space on each line": ("1 a\tb\n1 b\tc\n", "line 1: .* by tabs or by spaces"),
     "one column": ("a\nb\n", "line 1: found one column"),
-    "mixed encodings": ("1 é 2\n".encode() + b"1 \xe9 3\n", "line 2: this is not valid utf-8"),
-    "cut utf-16": (TOP.encode("utf-16") + b"1", "line 5: this is not valid utf-16"),
+    "mixed encodings": (
+        "1 é 2\n".encode() + b"1 \xe9 3\n",
+        "line 2: this is not a line of text in the file's encoding",
+    ),
+    "cut utf-16": (TOP.encode("utf-16") + b"1", "not a line of text in the file's encoding"),
     "binary": (TOP + "\0\n" + REST, "line 5: this is not a line of text"),
     "one huge line": ("1," * 100_000, "line 1: this is not a line of text"),
     "workbook": (b"PK\x03\x04....", "archive or a workbook"),
@@ -239,6 +326,13 @@ def test_a_pipe_is_refused_instead_of_waited_for(tmp_path):
         read_graph(tmp_path / "pipe.txt")
 
 
+def test_a_missing_relative_path_names_the_folder_tried(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(GraphError) as caught:
+        read_graph("edges.csv")
+    assert f"A relative path starts from {tmp_path}" in str(caught.value)
+
+
 def test_a_missing_path_is_named(tmp_path):
     with pytest.raises(GraphError, match=r"nowhere\.csv: No such file"):
         read_graph(tmp_path / "nowhere.csv")
@@ -261,6 +355,28 @@ def test_a_folder_keeps_its_split_and_reports_unseen_nodes_and_leaks(folder):
     assert "2 test nodes are unseen in training" in repr(graph)
     assert "left out 2 of 5 test pairs: a node has no training edge" in graph.notes
     assert "1 of the 2 test edges are training edges too; kept" in graph.notes
+
+
+def test_every_node_without_a_training_edge_is_counted(folder):
+    write(folder / "valid.txt", "x a c 1\nx a g 0\nx a only_here 1\n")
+    write(folder / "train.txt", (folder / "train.txt").read_text() + "x loop loop\n")
+    graph = read_graph(folder)
+    assert graph.left_out_nodes == ["loop", "new", "only_here", "other"]
+    assert "4 more nodes have no training edge" in repr(graph)
+
+
+def test_a_folder_of_users_and_items_follows_each_files_own_header(tmp_path):
+    write(tmp_path / "train.csv", "user,item\n1,1\n1,2\n2,2\n2,3\n3,3\n")
+    write(tmp_path / "valid.csv", "item,user,label\n3,1,1\n1,2,0\n")
+    write(tmp_path / "test.csv", "1,3,1\n2,1,0\n")
+    graph = read_graph(tmp_path)
+    expected = [("edge", "user:1", "item:3", 1), ("edge", "user:2", "item:1", 0)]
+    assert named(graph, graph.valid) == named(graph, graph.test) == expected
+
+
+def test_a_folder_whose_non_edges_lie_within_one_side_is_pointed_out(folder):
+    write(folder / "test.txt", "x a d 1\nx a c 0\nx a f 0\n")
+    assert any("1 of its 2 test non-edges lie within one" in note for note in read_graph(folder).notes)
 
 
 def test_each_file_of_a_folder_may_have_its_own_form(folder):

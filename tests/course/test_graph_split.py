@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 from sparsewise.course import graph
 from sparsewise.course.graph.data import assemble
@@ -53,6 +54,53 @@ def test_leaves_that_lose_their_only_edge_are_reported_unseen():
     network = split_edges(NAMES, ["a"], torch.tensor(ring + [[0, node, node + 30] for node in range(30)]))
     assert network.unseen_nodes and not set(network.unseen_nodes) & set(network.nodes)
     assert network.train[:, 1:].unique().tolist() == list(range(len(network.nodes)))
+
+
+def shop(seed):
+    """Type 0 links users 0-19 to items 20-59. Type 1 links users to each other."""
+    drawn = torch.randint(40, (400, 2), generator=torch.Generator().manual_seed(seed))
+    return torch.cat(
+        [
+            F.pad(torch.stack([drawn[:, 0] % 20, drawn[:, 1] + 20], 1), (1, 0)),
+            F.pad(drawn[:99] % 20, (1, 0), value=1),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("form", ["columns", "either direction", "stray edges", "two shops"])
+def test_non_edges_cross_the_sides_that_edges_cross(form, seed):
+    edges = shop(seed)
+    if form == "either direction":
+        edges[::2] = edges[::2][:, [0, 2, 1]]
+    if form == "stray edges":
+        edges = torch.cat([edges, torch.tensor([[0, 1, 2], [0, 30, 31]])])
+    if form == "two shops":
+        edges = edges[(edges[:, 0] == 1) | (edges[:, 1] % 2 == (edges[:, 2] < 40))]
+    network = split_edges(NAMES, ["buys", "knows"], edges, seed)
+    held = torch.cat([network.valid, network.test])
+    false = [
+        (t, int(network.nodes[a]), int(network.nodes[b])) for t, a, b, _ in held[held[:, 3] == 0].tolist()
+    ]
+    assert {(t, a < 20, b < 20) for t, a, b in false} == {(0, True, False), (1, True, True)}
+    assert not set(false) & set(undirected(edges))
+    assert [note[:27] for note in network.notes if "sides" in note] == ["type 'buys' links two sides"]
+
+
+def test_a_two_sided_graph_with_every_edge_has_nothing_to_score():
+    complete = torch.tensor([[0, user, item] for user in range(8) for item in range(8, 16)])
+    with pytest.raises(graph.GraphError, match="leave some pairs unlinked"):
+        split_edges(NAMES, ["a"], complete)
+
+
+def test_a_tiny_test_is_pointed_out():
+    assert (
+        "the test of type 'a' is tiny, 6 edges, so chance sways its score"
+        in split_edges(
+            NAMES, ["a"], torch.tensor([[0, n, (n + hop) % 30] for n in range(30) for hop in (1, 2)])
+        ).notes
+    )
+    assert not any("tiny" in note for note in graph.movie_graph().notes)
 
 
 def test_the_strict_test_has_no_training_edge_in_either_direction():

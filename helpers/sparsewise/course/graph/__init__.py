@@ -3,7 +3,7 @@
 from .curves import plot_curves
 from .data import Graph, GraphError
 from .gatne import GATNE, NEGATIVE_WEIGHT, negative_sampling_loss, training_bytes
-from .metrics import Scores, evaluate, similarities
+from .metrics import Scores, degree_baseline, evaluate, similarities
 from .movies import movie_graph
 from .reader import read_graph
 from .stopping import EarlyStopping
@@ -19,6 +19,7 @@ __all__ = [
     "GraphError",
     "Scores",
     "Walker",
+    "degree_baseline",
     "evaluate",
     "movie_graph",
     "negative_sampling_loss",

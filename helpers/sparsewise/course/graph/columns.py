@@ -10,20 +10,25 @@ import numpy as np
 
 from .data import GraphError
 from .fields import SAMPLE, Fields
-from .headers import is_header, role
+from .headers import is_header, kinds, role, roles
 
 MAX_TITLE_LINES = 50
+MIN_COUNTED = 20  # above fewer lines, an edge's small numbers too often equal their count
 
 
 @dataclass(frozen=True)
 class Columns:
-    """A file's edges, as places in `fields.values`. `rows` are their places among the file's rows."""
+    """A file's edges, as places in `fields.values`. `rows` are their places among the file's rows.
+
+    `kinds` is what the header says of the node columns: two kinds, `()` for one kind, or None for nothing.
+    """
 
     fields: Fields
     rows: np.ndarray
     ends: np.ndarray
     types: np.ndarray | None
     labels: np.ndarray | None
+    kinds: tuple[str, ...] | None = None
 
     def error(self, edge: int | np.integer, cause: str) -> GraphError:
         return _error(self.fields, self.rows[edge], cause)
@@ -38,7 +43,9 @@ def find_columns(fields: Fields, labelled: bool) -> Columns:
         places = _named_places(fields, line, names, labelled)
         surplus = fields.filled - sum(fields.column(place) > 0 for place in range(len(names)))
         expected = f"the columns that line {line} names"
+        declared = kinds([names[place] for place in places["node"]])
     else:
+        declared = None
         first, places = layout.first_edge(), layout.places()
         if first:
             _check_unknown_header(fields, first - 1, places, layout.used)
@@ -50,7 +57,8 @@ def find_columns(fields: Fields, labelled: bool) -> Columns:
         if fields.filled[index] > 1:  # joined exports repeat their header
             is_edge &= ~_equal_rows(fields, index)
         if not header or fields.lines[index] != header[1]:
-            fields.file.note(f"took line {fields.lines[index]} for a heading: {fields.show(index)}")
+            what = "the counts of nodes and edges" if layout.holds_counts(index) else "a heading"
+            fields.file.note(f"took line {fields.lines[index]} for {what}: {fields.show(index)}")
     rows = is_edge.nonzero()[0]
     if not len(rows):
         raise fields.file.error(None, "there are no edges below the header.")
@@ -67,7 +75,7 @@ def find_columns(fields: Fields, labelled: bool) -> Columns:
     if len(rows) > 2 and layout.resemblance(rows[-1]) < 0:
         raise _error(fields, rows[-1], "looks like a footer. Remove it, or move it up if it is an edge.")
     types, labels = (found[role][:, 0] if role in found else None for role in ("type", "label"))
-    columns = Columns(fields, rows, found["node"], types, labels)
+    columns = Columns(fields, rows, found["node"], types, labels, declared)
     if not header and not labelled:
         _check_type_column(columns)
     return columns
@@ -98,7 +106,7 @@ class _Layout:
         fields = self.fields
         for index in range(min(len(fields), MAX_TITLE_LINES)):
             names = fields.row(index)
-            is_title = len(names) > max(self.used) + 1 and None in map(role, names)  # "edges from A to B"
+            is_title = len(names) > max(self.used) + 1 and None in roles(names)  # "edges from A to B"
             if (
                 is_header(names)
                 and not (is_title and fields.separator == " ")
@@ -112,7 +120,7 @@ class _Layout:
             if line > fields.lines[0]:
                 break
             names = fields.split(text)
-            if is_header(names) and _used(names) == self.used and None not in map(role, names):
+            if is_header(names) and _used(names) == self.used and None not in roles(names):
                 return 0, line, names
         return None
 
@@ -120,6 +128,8 @@ class _Layout:
         fields = self.fields
         for index in range(min(len(fields), MAX_TITLE_LINES)):
             row = fields.row(index)
+            if self.holds_counts(index):
+                return index + 1
             if _used(row) != self.used:
                 recurs = self._recur(index)
                 if sum(recurs) > len(recurs) / 2 or all(_pattern(text) in ("", "0") for text in row):
@@ -130,6 +140,25 @@ class _Layout:
                 cause = "may be a header or an edge. Begin the file with a header such as: source target"
                 raise _error(fields, index, cause)
         raise fields.file.error(None, "found no edges near the top. Put a # before each title line.")
+
+    def holds_counts(self, index: int) -> bool:
+        """Is this a line such as `30 120`, for 30 nodes and the 120 edges below it?"""
+        fields, row = self.fields, [text for text in self.fields.row(index) if text]
+        if len(row) > 3 or not all(re.fullmatch(r"\d{1,12}", text) for text in row):
+            return False
+        numbers, below = [*map(int, row)], len(fields) - index - 1
+        # Some formats count an edge once and list it in both directions.
+        edges = next((number for number in numbers[::-1] if below in (number, 2 * number)), None)
+        if not edges or below < MIN_COUNTED:
+            return False
+        numbers.remove(edges)
+        ends = [fields.column(place)[index + 1 :] for place in self.places()["node"]]
+        if any(number < min(len(np.unique(end)) for end in ends) for number in numbers):
+            return False
+        if _used(fields.row(index)) == self.used and all(self._recur(index)):
+            cause = "may be the counts of nodes and edges, or an edge. Remove it, or put a header above it."
+            raise _error(fields, index, cause)
+        return True
 
     def resemblance(self, index: int) -> int:
         """Fields that look like the rest of their column, less those that cannot belong to it."""
@@ -162,10 +191,8 @@ class _Layout:
 
 
 def _named_places(fields: Fields, line: int, names: list[str], labelled: bool) -> dict[str, list[int]]:
-    roles = [role(name) for name in names]
-    places = {
-        r: [place for place, other in enumerate(roles) if other == r] for r in ("node", "type", "label")
-    }
+    held = roles(names)
+    places = {r: [place for place, other in enumerate(held) if other == r] for r in ("node", "type", "label")}
     if len(places["type"]) > 1 or len(places["label"]) > 1:
         raise fields.file.error(line, "two columns could be the type or the label. Rename one.")
     if labelled and not places["label"]:
@@ -173,10 +200,10 @@ def _named_places(fields: Fields, line: int, names: list[str], labelled: bool) -
     if not labelled and places["label"]:
         cause = "every line here must be an edge. Remove the label column, or name it 'type' if it is that."
         raise fields.file.error(line, cause)
-    if None in roles and not places["type"]:
-        cause = f"is column {names[roles.index(None)]!r} the edge type? Name it 'type' if so, else remove it."
+    if None in held and not places["type"]:
+        cause = f"is column {names[held.index(None)]!r} the edge type? Name it 'type' if so, else remove it."
         raise fields.file.error(line, cause)
-    if ignored := [name for name, r in zip(names, roles, strict=True) if name and r not in places]:
+    if ignored := [name for name, r in zip(names, held, strict=True) if name and r not in places]:
         fields.file.note(f"ignored the columns {ignored}")
     return {r: at for r, at in places.items() if at}
 
@@ -205,7 +232,7 @@ def _check_type_column(columns: Columns) -> None:
             raise columns.error(
                 0,
                 f"does not seem to be 'type node node': the columns hold {types:,}, {left:,} and {right:,} "
-                "distinct values. Name them in a header line, such as: source target weight",
+                "distinct values. Name them in a header line, such as: source target weight (or user item rating)",
             )
 
 

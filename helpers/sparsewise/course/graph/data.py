@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+
+from .sides import find_sides
+
+FEW_TEST_EDGES = 100
 
 
 class GraphError(ValueError):
@@ -18,8 +22,9 @@ class Graph:
     """Nodes and edge types are numbered by their place in `nodes` and `edge_types`. Edges have no direction.
 
     `train` has one row `(type, node, node)` for each edge. `valid` and `test` have a fourth column:
-    1 for an edge, 0 for a pair that is not one. `unseen_nodes` are the test nodes without a training
-    edge: they can have no vector, so their pairs are not in `test`. `notes` list whatever was left out.
+    1 for an edge, 0 for a pair that is not one. A node without a training edge can have no vector, so it is
+    in `left_out_nodes` and in no pair. `unseen_nodes` are those of them that the test named. `notes` list
+    whatever was left out or assumed.
     """
 
     nodes: list[str]
@@ -29,6 +34,7 @@ class Graph:
     test: Tensor
     unseen_nodes: list[str]
     notes: list[str]
+    left_out_nodes: list[str] = field(default_factory=list)
 
     def strict_test(self) -> Tensor:
         """`test` without the pairs that are training edges too, and without types left with one label."""
@@ -41,7 +47,11 @@ class Graph:
         lines = [f"{len(self.nodes):,} nodes and {len(self.train):,} training edges"]
         lines += [f"  type {name!r}: {count:,}" for name, count in zip(self.edge_types, counts, strict=True)]
         lines.append(f"{len(self.valid):,} validation pairs and {len(self.test):,} test pairs")
-        lines.append(f"{len(self.unseen_nodes):,} test nodes are unseen in training")
+        if self.left_out_nodes:
+            lines.append(
+                f"{len(self.left_out_nodes):,} more nodes have no training edge, and get no vector "
+                f"({len(self.unseen_nodes):,} test nodes are unseen in training)"
+            )
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
 
 
@@ -88,11 +98,30 @@ def assemble(
         if leaked := int(torch.isin(positives, train_keys).sum()):
             notes.append(f"{leaked:,} of the {len(positives):,} {name} edges are training edges too; kept")
         parts.append(pairs)
+    notes += _doubts(train, parts[2], edge_types, len(nodes))
     new_number = seen.cumsum(0) - 1
     for part in parts:
         part[:, 1:3] = new_number[part[:, 1:3]]
     kept = [nodes[node] for node in seen.nonzero().flatten().tolist()]
-    return Graph(kept, list(edge_types), parts[0], parts[1], parts[2], unseen, notes)
+    left_out = [nodes[node] for node in (~seen).nonzero().flatten().tolist()]
+    return Graph(kept, list(edge_types), parts[0], parts[1], parts[2], unseen, notes, left_out)
+
+
+def _doubts(train: Tensor, test: Tensor, edge_types: Sequence[str], n_nodes: int) -> list[str]:
+    """What would make a type's test score mislead."""
+    notes = []
+    for edge_type in test[:, 0].unique().tolist():
+        name, pairs = edge_types[edge_type], test[test[:, 0] == edge_type]
+        true, false = (pairs[pairs[:, 3] == label, 1:3] for label in (1, 0))
+        if len(true) < FEW_TEST_EDGES:
+            notes.append(f"the test of type {name!r} is tiny, {len(true)} edges, so chance sways its score")
+        sides = find_sides(torch.cat([train[train[:, 0] == edge_type, 1:], true]), n_nodes)
+        if sides is not None and (within := int((sides[false].prod(dim=1) > 0).sum())):
+            notes.append(
+                f"type {name!r} has two sides, and {within:,} of its {len(false):,} test non-edges lie within "
+                "one. They are easy to reject, which inflates the score"
+            )
+    return notes
 
 
 def _has_both_labels(pairs: Tensor, n_types: int) -> Tensor:
@@ -109,7 +138,7 @@ def _scorable(pairs: Tensor, seen: Tensor, edge_types: Sequence[str], name: str,
         raise GraphError(
             f"nothing to score: no edge type has both a {name} edge and a non-edge between nodes that have "
             f"training edges ({unknown:,} of {len(known):,} pairs name another node). Use a larger graph, "
-            "give both labels, and spell each id the same way throughout."
+            "leave some pairs unlinked, give both labels, and spell each id the same way throughout."
         )
     for edge_type in (~has_both).nonzero().flatten().tolist():
         notes.append(f"type {edge_types[edge_type]!r} has no {name} score: it lacks edges or non-edges")

@@ -1,4 +1,4 @@
-"""Find a file's separator, and split its lines into fields with Python's csv reader."""
+"""A file's lines as fields. Python's csv module finds the separator and splits them."""
 
 from __future__ import annotations
 
@@ -7,16 +7,18 @@ import re
 import unicodedata
 from array import array
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import count, islice
 
 import numpy as np
 
-from .headers import is_header
+from .headers import is_header, roles
 from .text import TextFile
 
 SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars", " ": "spaces"}
 SAMPLE = 1000
+_WORD = re.compile(r'(?:"[^"]*")+|[^\s,;|]+')
 _BLANKS = str.maketrans("\t\xa0", "  ")
 
 
@@ -95,44 +97,62 @@ def _clean(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\xa0", " ").strip().strip("\u200b\ufeff"))
 
 
+def _shape(line: str) -> str:
+    """The line with an x for each word or quoted id, and without padding.
+
+    >>> _shape('"a, b" ;  New York;;')
+    'x;x x'
+    """
+    gaps = _WORD.split(line)[1:-1]
+    return "x".join(["", *(gap.strip()[:1] or min(gap.replace("\xa0", " "), default="") for gap in gaps), ""])
+
+
 def _find_separator(file: TextFile) -> str:
-    """The one that cuts most lines into equally many fields."""
-    sample = list(islice(file.lines(), SAMPLE))
+    """csv's sniffer decides, from the header if there is one, and otherwise from the edges."""
+    sample = dict(islice(file.lines(), SAMPLE))
     if not sample:
         raise file.error(None, "there are no edges. Lines that begin with #, % or // are comments.")
-    if (declared := re.fullmatch(r'"?sep=(.)\W*', sample[0][1])) and declared[1] in SEPARATORS:
-        return declared[1]
+    shapes = _usual_shapes(sample.values())
+    declared = [
+        separator
+        for separator in SEPARATORS
+        if all(separator in shape for shape in shapes)
+        and any(_declares(line, separator) for line in islice(sample.values(), 50))
+    ]
+    sniffer = csv.Sniffer()
+    sniffer.preferred = sorted(SEPARATORS, key=lambda separator: shapes[-1].count(separator) > 3)
+    try:
+        separator = sniffer.sniff("".join(declared[:1]) or "\n".join(shapes), "".join(SEPARATORS)).delimiter
+    except csv.Error:
+        cause = "found one column, or no steady separator. Put a tab, a comma or a space between the ids."
+        raise file.error(min(sample), cause) from None
+    rival = _rival(separator, shapes)
+    if rival and not declared and not (rival == " " and f"{separator} " in sample[max(sample)]):
+        cause = f"the columns may be separated by {SEPARATORS[separator]} or by {SEPARATORS[rival]}."
+        raise file.error(min(sample), f"{cause} Add a header line, such as: source,target")
+    return separator
 
-    readings = {}
-    for separator in SEPARATORS:
-        rows = [[field for field in map(_clean, _split(line, separator)) if field] for _, line in sample]
-        widths = Counter(len(row) for row in rows if len(row) > 1)
-        if widths:
-            usual = max(widths, key=widths.__getitem__)
-            readings[separator] = rows, [row for row in rows if len(row) == usual]
-    if not readings:
-        raise file.error(sample[0][0], "found one column. Separate the ids by spaces, tabs, commas or ';'.")
 
-    # A title or a broken line must not decide, so near ties stay in.
-    agree = {separator: len(regular) for separator, (_, regular) in readings.items()}
-    rivals = [separator for separator in agree if agree[separator] >= 0.7 * max(agree.values())]
+def _usual_shapes(lines: Iterable[str]) -> list[str]:
+    """A shape that comes only once is a title or a broken line, and has no say."""
+    shapes = [shape for shape in map(_shape, lines) if len(shape) > 1]
+    times = Counter(shapes)
+    usual = [shape for shape in shapes if times[shape] > 1] or shapes or ["x"]
+    tabs = max(shape.count("\t") for shape in usual)
+    if sum(s.count("x") == tabs + 1 for s in shapes) > sum(s.count("\t") == tabs for s in shapes):
+        return [shape.translate(_BLANKS) for shape in usual]  # spaces stand in for some tabs
+    return usual
 
-    def is_padding(separator: str) -> bool:  # such as the spaces of "a, b"
-        regular, others = readings[separator][1], "".join(rivals).replace(separator, "")
-        return sum(any(f != f.strip(others) for f in row) for row in regular) > len(regular) / 2
 
-    rivals = [separator for separator in rivals if not is_padding(separator)] or rivals
-    width = {separator: len(readings[separator][1][0]) for separator in rivals}
-    if "\t" in rivals:  # nobody types a tab inside an id, but spaces may stand in for some tabs
-        if width.get(" ") == width["\t"]:
-            return " " if agree[" "] > agree["\t"] else "\t"
-        rivals = [separator for separator in rivals if separator.isspace()]
-    rivals = [separator for separator in rivals if any(map(is_header, readings[separator][0]))] or rivals
-    rivals = [separator for separator in rivals if width[separator] <= 4] or rivals
-    if len(rivals) > 1:
-        raise file.error(
-            sample[0][0],
-            f"the columns may be separated by {' or by '.join(SEPARATORS[rival] for rival in rivals)}. "
-            "Add a header line with the right separator, such as: source,target",
-        )
-    return rivals[0]
+def _declares(line: str, separator: str) -> bool:
+    names = _split(line, separator)
+    is_title = separator == " " and None in roles(names)  # "edges from A to B"
+    return f"sep={separator}" in line or (is_header(names) and not is_title)
+
+
+def _rival(separator: str, shapes: list[str]) -> str | None:
+    """Another separator that would cut each line into two to four columns too, as an edge list has."""
+    for rival in " " if separator == "\t" else "".join(SEPARATORS).replace(separator, ""):
+        if {shape.translate(_BLANKS).count(rival) for shape in shapes} in ({1}, {2}, {3}):
+            return rival if all(rival in shape for shape in shapes) else None
+    return None

@@ -9,6 +9,7 @@ import torch
 from sklearn import metrics
 from torch import Tensor
 
+from .data import Graph
 from .gatne import GATNE
 
 
@@ -35,8 +36,20 @@ def similarities(model: GATNE, pairs: Tensor) -> np.ndarray:
 
 def by_type(model: GATNE, pairs: Tensor) -> dict[int, tuple[np.ndarray, np.ndarray]]:
     """Labels and cosines for each edge type in `pairs`."""
-    cosines, types, labels = similarities(model, pairs), pairs[:, 0].numpy(), pairs[:, 3].numpy()
-    return {int(kind): (labels[types == kind], cosines[types == kind]) for kind in np.unique(types)}
+    return _grouped(similarities(model, pairs), pairs)
+
+
+def degree_by_type(graph: Graph, pairs: Tensor) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+    """Labels and, in place of cosines, the product of the two nodes' training degrees on that edge type."""
+    n_types = len(graph.edge_types)
+    slots = graph.train[:, 1:] * n_types + graph.train[:, :1]
+    degree = slots.flatten().bincount(minlength=len(graph.nodes) * n_types)
+    return _grouped(degree[pairs[:, 1:3] * n_types + pairs[:, :1]].prod(dim=1).numpy(), pairs)
+
+
+def _grouped(values: np.ndarray, pairs: Tensor) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+    types, labels = pairs[:, 0].numpy(), pairs[:, 3].numpy()
+    return {int(kind): (labels[types == kind], values[types == kind]) for kind in np.unique(types)}
 
 
 def score(labels: np.ndarray, cosines: np.ndarray) -> Scores:
@@ -56,5 +69,13 @@ def score(labels: np.ndarray, cosines: np.ndarray) -> Scores:
 
 def evaluate(model: GATNE, pairs: Tensor) -> Scores:
     """Each metric on `graph.valid` or `graph.test`, averaged over the edge types."""
-    each = [score(*layer) for layer in by_type(model, pairs).values()]
-    return Scores(*np.mean(each, axis=0).tolist())
+    return _mean_scores(by_type(model, pairs))
+
+
+def degree_baseline(graph: Graph, pairs: Tensor) -> Scores:
+    """What `evaluate` gives with no model at all, if a pair is likelier the more edges its nodes have."""
+    return _mean_scores(degree_by_type(graph, pairs))
+
+
+def _mean_scores(layers: dict[int, tuple[np.ndarray, np.ndarray]]) -> Scores:
+    return Scores(*np.mean([score(*layer) for layer in layers.values()], axis=0).tolist())

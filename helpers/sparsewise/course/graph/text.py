@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import io
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import charset_normalizer
 import torch
 
 from sparsewise.course.settings import free_memory
@@ -17,14 +18,8 @@ from .data import GraphError
 MAX_BYTES = 1_000_000_000
 MAX_LINE = 100_000
 MEMORY_PER_LINE = 300  # bytes at the peak of reading and splitting; see benchmarks/link_prediction.py
+ENCODINGS = ["utf_8", "utf_32", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
-# UTF-32 goes first: its little-endian mark begins with UTF-16's.
-_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-    (codecs.BOM_UTF8,): "utf-8-sig",
-}
-_PACKED = (b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"PAR1", b"\xfd7zXZ", b"BZh9")
 _COMMENT = re.compile(r'\s*(?:"(?=# ))?(#+|%+|//|```)')
 _SPREADSHEET_ERROR = re.compile(r"#(N/A\b|NAME\?|(DIV/0|VALUE|REF|NUM|NULL)!)")
 _TRAILING_COMMENT = re.compile(r"\s#\s")
@@ -39,6 +34,13 @@ def check_size(path: Path) -> None:
         raise GraphError(f"{path}: this is not a regular file. Save the edges in one.")
 
 
+def _is_lines(text: str) -> bool:
+    """Read in the wrong encoding, an edge list has NULs, or loses its line ends and separators."""
+    return not text.strip("\r\n") or (
+        "\0" not in text and all(re.search(c, text) for c in ("[\r\n]", "[\t -~]"))
+    )
+
+
 class TextFile:
     """One of the reader's files. Errors and notes about it carry its name."""
 
@@ -47,8 +49,8 @@ class TextFile:
         self.comments: dict[int, tuple[str, str]] = {}  # line number: marker, text
         self.trailing_comments: list[int] = []
         self.data = path.read_bytes()
-        self.encoding = self._find_encoding()
         self._check_memory()
+        self.encoding = self._find_encoding()
 
     def error(self, line: int | None, cause: str) -> GraphError:
         return GraphError(f"{self.path}, line {line}: {cause}" if line else f"{self.path}: {cause}")
@@ -61,7 +63,7 @@ class TextFile:
         self.comments, self.trailing_comments = {}, []
         for number, line in enumerate(io.TextIOWrapper(io.BytesIO(self.data), self.encoding), 1):
             line = line.strip("\n\ufeff\x1a")  # joined files have inner marks; DOS ends with Ctrl-Z
-            if "\0" in line or len(line) > MAX_LINE:
+            if len(line) > MAX_LINE:
                 raise self.error(number, "this is not a line of text. Save as CSV, with one edge a line.")
             comment = _COMMENT.match(line)
             if "#" in line and (
@@ -77,6 +79,23 @@ class TextFile:
             if line and not line.isspace():
                 yield number, line
 
+    def _find_encoding(self) -> str:
+        # Ids are not prose, so no reading is dropped or ranked by how much it looks like prose.
+        readings = charset_normalizer.from_bytes(self.data, threshold=math.inf, cp_isolation=ENCODINGS)
+        fitting = [reading.encoding for reading in readings if _is_lines(str(reading))]
+        encoding = min(fitting, key=ENCODINGS.index, default="")
+        # With any UTF-8 beside Windows-1252, one id could be spelled in two ways.
+        if not encoding or (encoding == "cp1252" and not self.data.decode(errors="ignore").isascii()):
+            good = re.split("[\0\ufffd]", self.data.decode(errors="replace"), maxsplit=1)[0]
+            raise self.error(
+                good.count("\n") + 1,
+                "this is not a line of text in the file's encoding. Save as CSV in UTF-8, with one edge a "
+                "line. If the file is an archive or a workbook, open it first.",
+            )
+        if encoding == "cp1252":
+            self.note("this is not UTF-8, so it was read as Windows-1252")
+        return encoding
+
     def _check_memory(self) -> None:
         lines = max(self.data.count(b"\n"), self.data.count(b"\r"))
         needed, free = MEMORY_PER_LINE * lines, free_memory(torch.device("cpu"))
@@ -85,24 +104,3 @@ class TextFile:
                 f"its {lines:,} lines need {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free."
             )
             raise self.error(None, f"{cause} Use a part of the graph, or a bigger machine.")
-
-    def _find_encoding(self) -> str:
-        data = self.data
-        if data.startswith(_PACKED):
-            raise self.error(None, "this is an archive or a workbook, not text. Unpack it, or save as CSV.")
-        encoding = next((name for marks, name in _MARKS.items() if data.startswith(marks)), "utf-8")
-        start = data[:4096]
-        if encoding == "utf-8" and start.count(0) > len(start) // 10:  # UTF-16 without its mark
-            encoding = "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-        try:
-            data.decode(encoding)
-        except UnicodeDecodeError as error:
-            before = error.object[: error.start].decode(encoding, "replace")
-            line = 1 + len(re.findall(r"\r\n?|\n", before))
-            # Excel's plain "CSV". With any UTF-8 beside it, one id could be spelled in two ways.
-            is_legacy = encoding == "utf-8" and data.decode("utf-8", "ignore").isascii()
-            if not is_legacy or "\ufffd" in data.decode("cp1252", "replace"):
-                raise self.error(line, f"this is not valid {encoding}. Save the file as UTF-8.") from None
-            self.note(f"line {line} is not UTF-8, so the file was read as Windows-1252")
-            return "cp1252"
-        return encoding

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,8 @@ def save_vectors(model: GATNE, graph: Graph, path: str | Path) -> None:
     """Write a file for `numpy.load`: `vectors[t, n]` belongs to `edge_types[t]` and `ids[n]`."""
     if model.neighbours.shape[:2] != (len(graph.nodes), len(graph.edge_types)):
         raise ValueError("This model was built for another graph. Train it again on this one.")
+    if not model.context.weight.any():  # it starts at zero
+        warnings.warn("This model is untrained, so the saved vectors are random numbers.", stacklevel=2)
     vectors, path = node_vectors(model).numpy(), Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
