@@ -4,6 +4,8 @@ from pathlib import Path
 
 from sphinx.application import Sphinx
 
+from sparsewise.course.error_index.pages import search_data
+
 ROOT = Path(__file__).parents[2]
 GUIDES = ["errors", "course", "api", "match-dense", "checkpoints", "diagnose", "trainers", "distributed"]
 
@@ -26,6 +28,7 @@ html_theme = "furo"
 html_title = project
 html_static_path = ["static"]
 html_css_files = ["course.css"]
+html_js_files = ["error-index.js", "errors.js"]
 html_additional_pages = {"index": "redirect.html"}
 templates_path = ["templates"]
 html_copy_source = False
@@ -46,5 +49,12 @@ def add_menu(_app: Sphinx, page: str, source: list[str]) -> None:
         )
 
 
+def write_error_index(app: Sphinx) -> None:
+    static = app.outdir / "_static"
+    static.mkdir(parents=True, exist_ok=True)
+    (static / "error-index.js").write_text(search_data(ROOT), encoding="utf-8")
+
+
 def setup(app: Sphinx) -> None:
     app.connect("source-read", add_menu)
+    app.connect("builder-inited", write_error_index)

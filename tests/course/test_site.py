@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from functools import cache
@@ -6,8 +7,12 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 from bs4 import BeautifulSoup
+from playwright.sync_api import sync_playwright
+
+from sparsewise.course.error_index import PROBLEMS, find
 
 ROOT = Path(__file__).parents[2]
+BROWSER = next(filter(None, map(shutil.which, ["google-chrome", "chromium", "chromium-browser"])), None)
 
 
 @pytest.fixture(scope="module")
@@ -19,6 +24,18 @@ def site(tmp_path_factory):
     )
     assert built.returncode == 0, built.stderr
     return folder
+
+
+@pytest.fixture
+def phone():
+    if BROWSER is None:
+        pytest.skip("needs chromium or google-chrome on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=BROWSER)
+        page = browser.new_page(viewport={"width": 375, "height": 700}, offline=True)
+        page.set_default_timeout(120_000)
+        yield page
+        browser.close()
 
 
 @cache
@@ -57,4 +74,43 @@ def test_a_slider_leaves_a_figure_and_a_solution_is_folded(site):
     page = parse(site / "notebooks/01_sparse_gradients.html")
     (slider,) = (cell for cell in page.select("div.cell") if "course.explore(" in cell.text)
     assert len(slider.select("img")) == 1
-    assert "def solution" in page.select_one("details:not([open])").text
+    assert any("def solution" in folded.text for folded in page.select("details:not([open])"))
+
+
+def offered(page):
+    links = page.locator(".error-match a").evaluate_all("links => links.map(link => link.href)")
+    return [Path(unquote(urlsplit(link).path)).stem for link in links]
+
+
+def chapters(pasted):
+    return [name for problem in find(pasted) for name in problem.chapters]
+
+
+def test_the_search_leads_from_a_whole_error_line_to_its_chapter(site, phone, shown_errors):
+    phone.set_viewport_size({"width": 1400, "height": 800})
+    phone.goto((site / "docs/api.html").as_uri())
+    for line in [*dict.fromkeys(line for _, line in shown_errors), "SparseCUDA", "CUDA out of memory"]:
+        phone.get_by_label("Search", exact=True).fill(line)
+        with phone.expect_navigation():
+            phone.keyboard.press("Enter")
+        assert offered(phone) == chapters(line) != []
+        assert not phone.get_by_text("did not match").is_visible()
+    phone.locator(".error-match a").click()
+    assert phone.locator("article h1").inner_text().startswith("06")
+
+
+@pytest.mark.parametrize("name", ["docs/errors.html", "notebooks/00_start_here.html"])
+def test_the_paste_box_agrees_with_the_notebook_on_every_wording(site, phone, pasted_errors, name):
+    phone.goto((site / name).as_uri())
+    for line in [*pasted_errors, *(line for problem in PROBLEMS for line in problem.lines), "sparse"]:
+        phone.get_by_placeholder("Paste your error").fill(line)
+        assert offered(phone) == chapters(line), line
+        assert phone.locator(".error-matches img").count() == 0
+
+
+def test_on_a_phone_no_page_scrolls_sideways_nor_does_code_or_an_error(site, phone):
+    boxes = "html, .cell_input pre, article blockquote, #if-you-came-with-an-error .table-wrapper"
+    too_wide = "boxes => boxes.filter(box => box.scrollWidth > box.clientWidth + 1).map(box => box.tagName)"
+    for page in [site / "README.html", *site.glob("docs/*.html"), *site.glob("notebooks/*.html")]:
+        phone.goto(page.as_uri())
+        assert phone.locator(boxes).evaluate_all(too_wide) == [], page.name
