@@ -84,8 +84,12 @@ def random_graph(n_edges: int) -> tuple[graph.Graph, dict[str, float]]:
         return network, {"file MB": path.stat().st_size / 1e6, "read s": seconds, "read MB": megabytes}
 
 
+def load(data: str, seed: int) -> graph.Graph:
+    return graph.read_graph(data, seed) if data else graph.movie_graph(seed)
+
+
 def compete(name: str, data: str, seed: int) -> dict[str, Any]:
-    network = graph.read_graph(data, seed) if data else graph.movie_graph(seed)
+    network = load(data, seed)
     warm_up(name)
     before = psutil.Process().memory_info().rss / 1e6
     model, seconds, added = measured(lambda: train(name, network, seed, STEPS))
@@ -126,6 +130,12 @@ def main() -> None:
         for n_edges in 250_000, 1_000_000, 4_000_000:
             in_fresh_process(scale, n_edges)
         return
+    for seed in options.seeds:
+        network = load(options.data, seed)
+        usual, strict = (
+            graph.degree_baseline(network, pairs) for pairs in (network.test, network.strict_test())
+        )
+        print(f"degree alone, seed {seed}: {usual}, strict ROC-AUC {strict.roc_auc:.2f}")
     names = OURS, MATCHED, DENSE, STOCK
     rows = [in_fresh_process(compete, name, options.data, seed) for seed in options.seeds for name in names]
     runs = pd.DataFrame(rows).drop(columns="seed").groupby("optimizer", sort=False)

@@ -34,7 +34,8 @@ def plot_curves(model: GATNE, graph: Graph) -> Figure:
     pr.set(
         title="Precision and recall", xlabel="share of edges found", ylabel="share of accepted that are edges"
     )
+    pr.set_ylim(-0.05, 1.05)  # leaves room for the legend
     for axes, place in (roc, "lower right"), (pr, "lower left"):
-        for text in axes.legend(title="area in % (faint: by degree alone)", loc=place).get_texts():
+        for text in axes.legend(title="area in % (degree alone, drawn faint)", loc=place).get_texts():
             text.set_parse_math(False)  # the names are the reader's, and may hold a $
     return figure
