@@ -6,7 +6,6 @@ import nbformat
 import numpy as np
 import pytest
 import torch
-from IPython.display import Image, Pretty
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
 from sparsewise import course
@@ -42,6 +41,16 @@ def test_start_seeds_every_generator():
 
     assert draws(1) == draws(1)
     assert all(a != b for a, b in zip(draws(1), draws(2), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("variable", "size", "picked"), [("0", "small", 10), ("0", "full", 99), ("1", "full", 1)]
+)
+def test_a_chapter_can_shrink_its_data_for_the_interpreter(monkeypatch, variable, size, picked):
+    monkeypatch.setenv("TRITON_INTERPRET", variable)
+    run = course.Run("chapter", torch.device("cpu"), size, 0)
+    assert run.pick(small=10, full=99, interpreted=1) == picked
+    assert run.pick(small="small", full="full") == size
 
 
 def test_a_size_that_cannot_fit_is_refused():
@@ -125,19 +134,13 @@ def test_an_attempt_stays_text_in_html():
     assert "&lt;b&gt;bold" in course.check("<b>bold</b>", "plain")._repr_html_()
 
 
-class Screen:
+@pytest.fixture
+def shown(monkeypatch):
     """Stands in for the notebook's output area."""
-
-    def __init__(self, monkeypatch):
-        self.shown, self.widgets = [], []
-        make_widget = course.Slider.widget
-        monkeypatch.setattr(sliders, "display", lambda item, **_: self.shown.append(item) or self)
-        monkeypatch.setattr(
-            course.Slider, "widget", lambda *args: self.widgets.append(make_widget(*args)) or self.widgets[-1]
-        )
-
-    def update(self, item):
-        self.shown[-1] = item
+    outputs = []
+    monkeypatch.delenv(sliders.TEST_VARIABLE, raising=False)
+    monkeypatch.setattr(sliders, "display", lambda item, **_: outputs.append(item))
+    return outputs
 
 
 def draw_reciprocal(x, power=1):
@@ -146,16 +149,33 @@ def draw_reciprocal(x, power=1):
     return figure
 
 
-def test_a_moved_slider_replaces_the_one_figure(monkeypatch):
-    monkeypatch.delenv(sliders.TEST_VARIABLE, raising=False)
-    screen, open_figures = Screen(monkeypatch), plt.get_fignums()
+def test_a_moved_slider_replaces_the_one_figure(shown):
+    open_figures = plt.get_fignums()
     course.explore(draw_reciprocal, x=course.Slider(range(4), start=1))
-    first = screen.shown[-1]
-    screen.widgets[0].value = 2
-    assert isinstance(screen.shown[-1], Image) and screen.shown[-1].data != first.data
-    screen.widgets[0].value = 0
-    assert isinstance(screen.shown[-1], Pretty) and "ZeroDivisionError" in screen.shown[-1].data
-    assert len(screen.shown) == 2 and plt.get_fignums() == open_figures
+    slider, picture, problem = shown[0].children
+    first = picture.value
+    slider.value = 2
+    assert picture.value != first
+    slider.value = 0
+    assert "ZeroDivisionError" in problem.value and picture.layout.display == "none"
+    slider.value = 1
+    assert (picture.value, picture.layout.display, problem.value) == (first, None, "")
+    assert len(shown) == 3 and plt.get_fignums() == open_figures
+
+
+def test_saved_sliders_are_a_note_and_a_figure_and_the_same_each_time(shown):
+    def saved():
+        shown.clear()
+        course.explore(draw_reciprocal, x=course.Slider([1, 2], label="<x>"))
+        outputs = [new_output("display_data", data) for data in [shown[0]._repr_mimebundle_(), *shown[1:]]]
+        notebook = new_notebook(cells=[new_code_cell(outputs=outputs)])
+        saving.tidy(notebook)
+        return [output.data for output in notebook.cells[0].outputs]
+
+    note, figure = saved()
+    assert note["text/html"] == f"<p><em>{sliders.WAKE_UP} Shown here: &lt;x&gt; = 1 (from 1 to 2).</em></p>"
+    assert set(figure) == {"image/png", "text/plain"}
+    assert saved() == [note, figure]
 
 
 @pytest.mark.parametrize("values", [[0, 1, 2], [2, 1, 0]])

@@ -2,6 +2,7 @@
 
 import ast
 import symtable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 
@@ -21,18 +22,32 @@ def names_in(source: str) -> Names:
     ({'b'}, {'c'})
     """
     names = Names(set(), set(), set())
-    for statement in ast.parse(source).body:
+    for statement in _in_order(ast.parse(source)):
         scope = symtable.symtable(ast.unparse(_AsGenerators().visit(statement)), "<cell>", "exec")
         sets = {s.get_name() for s in scope.get_symbols() if s.is_assigned() or s.is_imported()}
         now, later = _globals_read(scope)
         if isinstance(statement, ast.AugAssign):
             now |= sets
-        elif not isinstance(statement, ast.Assign):
-            now -= sets  # a loop or a block sets its names before it reads them
         names.takes.update(now - names.sets)
         names.reads_later.update(later)
         names.sets.update(sets)
     return names
+
+
+def _in_order(node: ast.AST) -> Iterator[ast.AST]:
+    """The statements of loops and blocks one by one, with each header as the assignment that it is."""
+    match node:
+        case ast.For(target, value) | ast.withitem(value, ast.expr() as target):
+            yield ast.Assign([target], value, lineno=0)
+            for statement in [*getattr(node, "body", []), *getattr(node, "orelse", [])]:
+                yield from _in_order(statement)
+        case ast.Module() | ast.With() | ast.withitem() | ast.If() | ast.While() | ast.Try():
+            for child in ast.iter_child_nodes(node):
+                yield from _in_order(child)
+        case ast.ExceptHandler(_, name, body):
+            yield from _in_order(ast.Module([*ast.parse(f"{name or '_'} = None").body, *body], []))
+        case _:
+            yield node
 
 
 class _AsGenerators(ast.NodeTransformer):

@@ -29,6 +29,8 @@ def split(notebook: NotebookNode) -> dict[str, list[NotebookNode]]:
     sections: dict[str, list[NotebookNode]] = {}
     title = SET_UP
     for cell in notebook.cells:
+        if "install" in cell.metadata.get("tags", []):
+            continue  # it shares nothing, and a chapter may import its modules again
         if cell.cell_type == "code":
             sections.setdefault(title, []).append(cell)
         elif headings := re.findall(r"(?m)^## (.*)", cell.source):

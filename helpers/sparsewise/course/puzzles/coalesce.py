@@ -1,7 +1,7 @@
 """Chapter 01: sum the rows that share an id."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsewise.course.exercises import Exercise
 
@@ -14,7 +14,8 @@ def make_case(number: int) -> tuple[Tensor, Tensor]:
 
 
 def by_torch(ids: Tensor, rows: Tensor) -> Coalesced:
-    grad = torch.sparse_coo_tensor(ids[None], rows, check_invariants=True).coalesce()
+    table = nn.Embedding(int(ids.max()) + 1, rows.shape[1], sparse=True)
+    grad = torch.autograd.grad(table(ids), table.weight, rows)[0].coalesce()
     return grad.indices()[0], grad.values()
 
 

@@ -13,7 +13,8 @@ def make_case(number: int) -> tuple[Tensor, Tensor]:
     if number == 7:
         rows[ids == ids[0]] = 0  # stored, and zero
     moment = 10.0 * torch.randint(1, 10, shape)
-    return moment, torch.sparse_coo_tensor(ids[None], rows, shape, check_invariants=True)
+    table = nn.Embedding(*shape, sparse=True)
+    return moment, torch.autograd.grad(table(ids), table.weight, rows)[0]
 
 
 def by_torch(moment: Tensor, grad: Tensor) -> Tensor:
