@@ -110,11 +110,13 @@ def test_the_advice_names_the_latest_cells_that_the_failed_one_needs():
     assert reruns.advice(["", "x = 0\nassert x"]).endswith("undo your edits and rerun it.")
 
 
-def test_a_real_kernel_gives_the_advice_once_and_only_for_an_assertion():
+def test_a_real_kernel_gives_the_advice_once_and_only_for_a_claim_of_the_chapter():
     start = "from sparsewise import course\nrun = course.start('x', 'cpu')\nrun = course.start('x', 'cpu')"
-    notebook = chapter(start, "auc = 0.5", "assert auc > 0.6, 'Expected more'", "auc / 0")
+    notebook = chapter(
+        start, "auc = 0.5", "assert auc > 0.6, 'Expected more'", "assert not auc, 'No inf checks'"
+    )
     NotebookClient(notebook, allow_errors=True, kernel_name="python3").execute()
-    failed, crashed = (
+    failed, other = (
         "".join(output.get("text", "") for output in cell.outputs) for cell in notebook.cells[2:]
     )
-    assert failed.count("rerun the cells numbered [2] from") == 1 and crashed == ""
+    assert failed.count("rerun the cells numbered [2] from") == 1 and other == ""

@@ -11,14 +11,14 @@ from sparsewise.course.names import names_in
 
 
 def explain_failed_assertions() -> None:
-    """From now on, follow each AssertionError in this notebook with `advice`."""
+    """From now on, add `advice` to each failed assertion whose message starts with the word Expected."""
     if shell := get_ipython():
         shell.events.register("post_run_cell", _after_cell)  # IPython ignores a second registration
 
 
 def _after_cell(result: ExecutionResult | None) -> None:
-    shell = get_ipython()
-    if shell and result and isinstance(result.error_in_exec, AssertionError):
+    shell, error = get_ipython(), result and result.error_in_exec
+    if shell and isinstance(error, AssertionError) and str(error).startswith("Expected"):
         print(advice(shell.user_ns["In"]), file=sys.stderr)
 
 
