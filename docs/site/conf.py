@@ -1,7 +1,9 @@
 """Sphinx settings for `make site`. The source folder is the repository, so its relative links work as they are."""
 
+import re
 from pathlib import Path
 
+from docutils import nodes
 from sphinx.application import Sphinx
 
 from sparsewise.course.error_index.pages import search_data
@@ -49,6 +51,13 @@ def add_menu(_app: Sphinx, page: str, source: list[str]) -> None:
         )
 
 
+def mark_columns(_app: Sphinx, page: nodes.document) -> None:
+    """Printed text that is aligned in columns must not wrap on a phone."""
+    for block in page.findall(nodes.literal_block):
+        if "stream" in block["classes"] and re.search(r"\S {3,}\S", block.astext()):
+            block["classes"].append("columns")
+
+
 def write_error_index(app: Sphinx) -> None:
     static = app.outdir / "_static"
     static.mkdir(parents=True, exist_ok=True)
@@ -57,4 +66,5 @@ def write_error_index(app: Sphinx) -> None:
 
 def setup(app: Sphinx) -> None:
     app.connect("source-read", add_menu)
+    app.connect("doctree-read", mark_columns)
     app.connect("builder-inited", write_error_index)
