@@ -2,8 +2,10 @@
 
 import math
 from collections import Counter
+from pathlib import Path
 
 import matplotlib.pyplot as plt
+import nbformat
 import numpy as np
 import pytest
 import torch
@@ -66,6 +68,18 @@ def test_each_pair_meets_its_groups_negatives_in_the_skip_gram_loss(clubs):
     torch.testing.assert_close(model(batch), (positive, negative))
     expected = -(positive.sigmoid().log() + (-negative).sigmoid().log().sum(1)).mean()
     torch.testing.assert_close(graph.negative_sampling_loss(positive, negative, weight=3), expected)
+
+
+def test_the_model_and_loss_on_chapter_12s_page_are_these(clubs):
+    chapter = nbformat.read(Path(__file__).parents[2] / "notebooks/12_link_prediction.ipynb", 4)
+    page = {"torch": torch, "nn": nn, "F": F, "sw": sw, "graph": graph, "seed": 0}
+    for cell in chapter.cells:
+        if "class GATNE" in cell.source or "def walk_loss" in cell.source:
+            exec(cell.source, page)
+    ours, theirs, batch = randomised(clubs), page["GATNE"](clubs, 8), graph.Walker(clubs).batch(512)
+    assert torch.equal(theirs.neighbours, ours.neighbours)
+    theirs.load_state_dict(ours.state_dict())
+    torch.testing.assert_close(page["walk_loss"](theirs, batch), graph.negative_sampling_loss(*ours(batch)))
 
 
 def test_the_loss_is_finite_where_log_of_sigmoid_is_not():
