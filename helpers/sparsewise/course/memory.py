@@ -2,18 +2,17 @@
 
 import ctypes
 import gc
-import multiprocessing
 import pickle
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
 import cloudpickle
 import psutil
 import torch
 
+from sparsewise.course.ranks import new_process
 from sparsewise.course.tracebacks import frames_for_parent
 
 T = TypeVar("T")
@@ -62,9 +61,7 @@ def run_capped(work: Callable[[], T], n_bytes: int, device: torch.device, warm_u
     """
     if not can_cap(device):
         raise NotImplementedError("A memory cap needs Linux or a CUDA GPU.")
-    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-    context.set_forkserver_preload(["torch._dynamo", __name__])  # seconds of imports, paid once
-    with ProcessPoolExecutor(1, mp_context=context) as child:
+    with new_process() as child:
         job = child.submit(_work_under_cap, cloudpickle.dumps((warm_up, work)), n_bytes, device)
         result, error, frames = job.result()
     if error is not None:
