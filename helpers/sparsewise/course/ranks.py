@@ -32,7 +32,7 @@ class Ranks:
     """`count` processes that stay alive between runs, because starting one takes seconds."""
 
     def __init__(self, count: int) -> None:
-        self.processes = [new_process() for _ in range(count)]
+        self.processes = [_new_rank() for _ in range(count)]
 
     def run(self, work: Callable[..., T], *arguments: Any, count: int | None = None) -> list[T]:
         """Call `work(rank, *arguments)` in a new process group; return each result or raise the first error.
@@ -54,7 +54,7 @@ class Ranks:
         try:
             return pickle.loads(future.result())
         except BrokenProcessPool:
-            self.processes[rank] = new_process()
+            self.processes[rank] = _new_rank()
             # Dated last, so that what a survivor saw is raised first.
             return None, (math.inf, ChildProcessError(f"Rank {rank}'s process died."), [])
 
@@ -63,13 +63,17 @@ class Ranks:
             process.shutdown(wait=False)
 
 
-def new_process() -> ProcessPoolExecutor:
-    """One fresh process, which ends when this one does."""
+def new_process(on_start: Callable[[], object] | None = None) -> ProcessPoolExecutor:
+    """One process that shares no memory with this one."""
     if sys.platform != "linux" or torch.cuda.is_available():
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with_parent)
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), on_start)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", __name__])  # seconds of imports, paid once
-    return ProcessPoolExecutor(1, context, _end_with_parent)
+    return ProcessPoolExecutor(1, context, on_start)
+
+
+def _new_rank() -> ProcessPoolExecutor:
+    return new_process(_end_with_parent)
 
 
 def _end_with_parent() -> None:
