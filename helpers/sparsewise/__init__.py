@@ -1,17 +1,19 @@
 """One optimizer for sparse and dense parameters, and the tools around it."""
 
-from sparsewise import distributed
-from sparsewise.clipping import clip_grad_norm_, clip_grad_value_
+from sparsewise import _released, distributed
 from sparsewise.diagnosis import diagnose
-from sparsewise.gradients import coalesce_grads_
-from sparsewise.layers import Embedding, EmbeddingBag
-from sparsewise.lookups import rows
-from sparsewise.memory import plan_memory
+from sparsewise.grad.clipping import clip_grad_norm_, clip_grad_value_
+from sparsewise.grad.ownership import coalesce_grads_
+from sparsewise.nn.collection import EmbeddingCollection
+from sparsewise.nn.layers import Embedding, EmbeddingBag
+from sparsewise.nn.lookups import rows
+from sparsewise.nn.sparsify import sparsify, split_parameters
+from sparsewise.optim._optimizers import SGD, Adagrad, Adam, AdamW, RMSprop
 from sparsewise.optim.combine import combine
-from sparsewise.optim.optimizers import SGD, Adagrad, Adam, AdamW, RMSprop
-from sparsewise.tables import sparsify, split_parameters
+from sparsewise.optim.memory import plan_memory
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
+_released.keep_importable()
 
 __all__ = [
     "SGD",
@@ -20,6 +22,7 @@ __all__ = [
     "AdamW",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingCollection",
     "RMSprop",
     "clip_grad_norm_",
     "clip_grad_value_",

@@ -414,30 +414,6 @@ def second_optimizer_forgotten(faulty):
     return model, pair, script(model, pair[faulty:])[2]
 
 
-READS = {
-    "matmul": lambda weight: torch.ones(4) @ weight.T,
-    "detached": lambda weight: weight.detach()[5:] @ torch.ones(4),
-    "einsum": lambda weight: torch.einsum("d,nd->n", torch.ones(4), weight),
-    "keyword": lambda weight: F.linear(torch.ones(4), weight=weight),
-    "numpy": lambda weight: weight.data.numpy(),
-}
-
-
-@expect(("stale-read", TABLE), variants=[{"read": read} for read in READS])
-def scoring_the_catalogue_without_flush(faulty, read):
-    model = Net()
-    optimizer = sw.AdamW(model.parameters())
-    optimizer.match_dense(model)
-
-    @torch.no_grad()
-    def score():
-        if not faulty:
-            optimizer.flush()
-        return READS[read](model.table.weight)
-
-    return script(model, optimizer, after_backward=score)
-
-
 @expect("match-dense-missing")
 def resumed_without_match_dense(faulty):
     saved, model = sw.AdamW((earlier := Net()).parameters()), Net()

@@ -33,7 +33,7 @@ def test_our_optimizer(layer, matched, fused):
     if fused:
         assert_clean(*script(model, optimizer))
     else:
-        with sw.kernels.torch_only():
+        with sw.backends.torch_only():
             assert_clean(*script(model, optimizer))
 
 

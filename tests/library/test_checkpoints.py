@@ -4,6 +4,8 @@ import pickle
 
 import pytest
 import torch
+
+import sparsewise as sw
 from library_tools import (
     OPTIMIZERS,
     assert_identical,
@@ -14,8 +16,6 @@ from library_tools import (
     snapshot,
     train,
 )
-
-import sparsewise as sw
 
 
 def through_a_file(saved):
@@ -108,7 +108,7 @@ def with_a_bad_row_map():
 
 
 REFUSED = {
-    "format version 2.*Upgrade": lambda: checkpoint_of(format=2),
+    "format version 99.*Upgrade": lambda: checkpoint_of(format=99),
     r"shape \(12, 5\).*\(13, 5\).*resize": lambda: checkpoint_of(rows=13),
     r"'exp_avg' has shape \(14, 5\)": lambda: checkpoint_of(torch.optim.Adam, rows=14, sparse=False),
     "not from Adam": lambda: checkpoint_of(sw.Adagrad),

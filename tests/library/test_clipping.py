@@ -4,10 +4,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from library_tools import ROWS, assert_same_weights, batches, loss_of, make_model, train
 from torch import nn
 
 import sparsewise as sw
+from library_tools import ROWS, assert_same_weights, batches, loss_of, make_model, train
 
 some_ids = st.lists(st.integers(0, ROWS - 1), max_size=20)
 

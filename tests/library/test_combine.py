@@ -2,10 +2,10 @@ import copy
 
 import pytest
 import torch
-from library_tools import assert_identical, batches, loss_of, make_model, snapshot, train
 from torch.optim.lr_scheduler import OneCycleLR
 
 import sparsewise as sw
+from library_tools import assert_identical, batches, loss_of, make_model, snapshot, train
 
 
 def parts(model):

@@ -7,15 +7,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sparsewise import eager
+from sparsewise import _torch
 
 
 @pytest.fixture(params=["this torch", "a torch without its private names"])
 def never_compiled(request, monkeypatch):
     if request.param != "this torch":
-        monkeypatch.setattr(eager, "torch", SimpleNamespace(_disable_dynamo=torch._disable_dynamo))
+        monkeypatch.setattr(_torch, "torch", SimpleNamespace(_disable_dynamo=torch._disable_dynamo))
     torch.compiler.reset()
-    return eager.never_compiled
+    return _torch.never_compiled
 
 
 def compiled_operations(function, *batches):

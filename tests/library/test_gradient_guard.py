@@ -6,10 +6,10 @@ import pickle
 
 import pytest
 import torch
-from library_tools import batches, loss_of, make_model
 from torch import nn
 
 import sparsewise as sw
+from library_tools import batches, loss_of, make_model
 
 OPTIMIZERS = {"ours": sw.SGD, "combined": lambda params, lr: sw.combine(torch.optim.SGD(params, lr))}
 with_each_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)

@@ -42,6 +42,9 @@ def assert_same_lookup(ours, theirs, *inputs):
 def test_embedding(device, ids, dtype, padding, max_norm, width, strided):
     ids = torch.tensor(ids, dtype=dtype)
     ids = torch.stack([ids, ids.flip(0)]).T if strided else ids
+    if device == "cuda" and not ids.numel():  # the oracle's max_norm would launch an empty grid, and fail
+        assert sw.Embedding(ROWS, width, max_norm=max_norm)(ids).shape == (*ids.shape, width)
+        max_norm = None
     assert_same_lookup(*twins("Embedding", width, padding_idx=padding, max_norm=max_norm), ids)
 
 
@@ -143,7 +146,7 @@ def test_the_fused_kernels_take_saved_tensors_back_in_any_layout(name):
 def test_a_loss_that_is_kept_holds_nothing_of_its_batch(layer):
     output = layer(ROWS, 3)(torch.randint(ROWS, (6, 4)))
     node = output.grad_fn
-    saved = [weakref.ref(tensor.untyped_storage()) for tensor in node.saved_tensors]
+    saved = [weakref.ref(tensor.untyped_storage()) for tensor in node.saved_tensors if tensor is not None]
     assert len(saved) > 1 and all(storage() is not None for storage in saved)
     output.sum().backward()
     assert all(storage() is None for storage in saved)

@@ -4,6 +4,9 @@ import io
 
 import pytest
 import torch
+from torch import nn
+
+import sparsewise as sw
 from library_tools import (
     OPTIMIZERS,
     ROWS,
@@ -15,9 +18,6 @@ from library_tools import (
     snapshot,
     train,
 )
-from torch import nn
-
-import sparsewise as sw
 
 
 @pytest.mark.parametrize(("name", "options"), OPTIMIZERS, ids=describe)

@@ -5,10 +5,10 @@ import warnings
 
 import pytest
 import torch
-from library_tools import batches, make_model, train
 from torch import nn
 
 import sparsewise as sw
+from library_tools import batches, make_model, train
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,8 @@ import sparsewise as sw
         (sw.Adam, {"lr": -1}, "Invalid lr"),
         (sw.Adam, {"eps": math.nan}, "Invalid eps"),
         (sw.Adam, {"betas": (1.0, 0.9)}, "Invalid betas"),
-        (sw.Adam, {"capturable": True}, "capturable=True is not supported"),
+        (sw.Adam, {"capturable": True, "moments": "touched"}, "needs fixed shapes"),
+        (sw.AdamW, {"lr": torch.tensor(0.1), "foreach": True}, "no tensor as lr"),
         (sw.SGD, {"differentiable": True}, "differentiable=True is not supported"),
         (sw.SGD, {"nesterov": True}, "requires a momentum"),
         (sw.SGD, {"moments": "rowwise"}, "SGD has none"),

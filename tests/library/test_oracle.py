@@ -8,6 +8,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import sparsewise as sw
 from library_tools import (
     OPTIMIZERS,
     ROWS,
@@ -20,11 +25,6 @@ from library_tools import (
     make_model,
     train,
 )
-from torch import nn
-from torch.optim import lr_scheduler
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
-import sparsewise as sw
 
 every_optimizer = pytest.mark.parametrize(("name", "options"), OPTIMIZERS, ids=describe)
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from library_tools import ROWS, WIDTH, assert_identical, batches, make_model, snapshot, train
 from torch import nn
 
 import sparsewise as sw
+from library_tools import ROWS, WIDTH, assert_identical, batches, make_model, snapshot, train
 
 LARGER = 20
 

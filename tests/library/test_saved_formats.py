@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from library_tools import assert_identical, make_model, snapshot, train
 
 import sparsewise as sw
+from library_tools import assert_identical, make_model, snapshot, train
 from sparsewise.optim.checkpoint import FORMAT
 
 FOLDER = Path(__file__).with_name("saved_formats")

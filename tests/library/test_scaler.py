@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from library_tools import assert_identical, assert_same_weights, batches, loss_of, make_model, snapshot, train
 
 import sparsewise as sw
+from library_tools import assert_identical, assert_same_weights, batches, loss_of, make_model, snapshot, train
 
 OPTIMIZERS = {
     "AdamW": lambda model: sw.AdamW(model.parameters()),

@@ -19,7 +19,7 @@ from dense_twins import (
 from torch.optim import lr_scheduler
 
 import sparsewise as sw
-from sparsewise import kernels
+from sparsewise import backends
 
 SGD = {"lr": 0.1, "momentum": 0.9}
 CASES = {
@@ -50,7 +50,7 @@ def oracle(case):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(("moments", "fused"), [("full", True), ("touched", True), ("touched", False)])
 def test_two_thousand_steps(case, moments, fused):
-    with contextlib.nullcontext() if fused else kernels.torch_only():
+    with contextlib.nullcontext() if fused else backends.torch_only():
         ours = Run(True, Lookup, *CASES[case], steps=2000, moments=moments).train()
         assert gap(ours, oracle(case)) <= TOLERANCE
 

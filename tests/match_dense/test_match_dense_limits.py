@@ -6,6 +6,7 @@ from dense_twins import ADAMW, BATCH, WIDTH, Lookup, Run, assert_follows, assert
 from torch import nn
 
 import sparsewise as sw
+from library_tools import stored
 
 
 @pytest.mark.parametrize(
@@ -65,15 +66,6 @@ def test_stepping_on_from_a_checkpoint_without_match_dense_is_refused():
     assert_identical(resumed, first)
 
 
-def test_a_table_read_where_it_cannot_catch_up_gets_a_warning():
-    model = nn.ParameterList([torch.randn(9, 2)])
-    optimizer = sw.AdamW(model.parameters())
-    optimizer.match_dense(model)
-    nn.functional.embedding(torch.tensor([1]), model[0], sparse=True).sum().backward()
-    with pytest.warns(UserWarning, match="sparsewise.rows"):
-        optimizer.step()
-
-
 def bytes_in(thing):
     if isinstance(thing, dict):
         return sum(map(bytes_in, thing.values()))
@@ -111,8 +103,8 @@ def test_extra_memory_does_not_grow_with_the_run():
 def test_a_step_writes_about_as_many_rows_whatever_the_tables_size():
     def rows_written(rows):
         run = BigTable(rows).train(1)
-        before = run.table.weight.detach().clone()
-        return (run.train(64).table.weight != before).any(1).sum().item() / 64
+        before = stored(run.table.weight)
+        return (stored(run.train(64).table.weight) != before).any(1).sum().item() / 64
 
     assert rows_written(400_000) <= 1.1 * rows_written(40_000) < 5 * BATCH
 

@@ -140,8 +140,6 @@ def test_a_penalty_on_the_whole_table_every_few_steps(name, options, moments):
     class Penalised(Run):
         def step(self):
             if self.done % 10 == 9:
-                if self.sparse:
-                    self.optimizer.flush()
                 self.model.table.weight.square().mean().backward()
             super().step()
 

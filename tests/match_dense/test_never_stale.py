@@ -8,9 +8,11 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from dense_twins import (
     ROWS,
     TOLERANCE,
+    WIDTH,
     Lookup,
     Run,
     assert_follows,
@@ -23,6 +25,7 @@ from dense_twins import (
 )
 
 import sparsewise as sw
+from library_tools import stored
 
 EVERY_ID = torch.arange(ROWS)
 
@@ -42,6 +45,11 @@ def loaded_into_stock_torch(model):
     return stock.table.weight
 
 
+def as_a_replica(model):
+    """What `replicate` does: this check of torch's, and then a copy to another GPU, in C++."""
+    return F.embedding(EVERY_ID, stored(torch.nn.parallel.comm._handle_complex(model.table.weight)))
+
+
 LOOKS = {
     "lookup": lambda model: model.table(EVERY_ID),
     "int32 lookup by keyword": lambda model: model.table(input=EVERY_ID.int()),
@@ -55,6 +63,21 @@ LOOKS = {
     "pickle": lambda model: pickle.loads(pickle.dumps(model)).table.weight,
     "torch.save of the model": lambda model: through_a_file(model).table.weight,
     "AveragedModel": lambda model: torch.optim.swa_utils.AveragedModel(model).module.table.weight,
+    "the weight": lambda model: model.table.weight,
+    "data": lambda model: model.table.weight.data,
+    "numpy": lambda model: torch.tensor(model.table.weight.detach().numpy()),
+    "indexing": lambda model: model.table.weight[EVERY_ID],
+    "a product": lambda model: F.linear(torch.eye(WIDTH), weight=model.table.weight).T,
+    "a list": lambda model: torch.cat([model.table.weight]),
+    "foreach": lambda model: torch._foreach_mul([model.table.weight], 1)[0],
+    "a dense lookup": lambda model: F.embedding(EVERY_ID, model.table.weight),
+    "forward itself": lambda model: model.table.forward(EVERY_ID),
+    "a new Parameter": lambda model: torch.nn.Parameter(model.table.weight).clone(),
+    "functional_call": lambda model: torch.func.functional_call(
+        model.table, {"weight": model.table.weight.detach()}, EVERY_ID
+    ),
+    "vmap": lambda model: torch.vmap(model.table)(EVERY_ID[:, None])[:, 0],
+    "a DataParallel replica": as_a_replica,
 }
 
 
@@ -72,8 +95,8 @@ def table_gap(weight):
 @pytest.mark.parametrize("look", LOOKS)
 def test_it_is_current_and_leaves_the_run_alone(layer, look, either_kernels):
     watched, unwatched = (Run(True, functools.partial(Lookup, layer=layer)).train(100) for _ in range(2))
+    assert table_gap(stored(watched.model.table.weight)) > 10 * TOLERANCE
     assert table_gap(LOOKS[look](watched.model.eval())) <= TOLERANCE
-    assert table_gap(watched.model.table.weight) > 10 * TOLERANCE
     assert_identical(watched.train(20), unwatched.train(20))
 
 
@@ -84,7 +107,7 @@ def test_flush_makes_the_weight_what_lookups_gave(mode, either_kernels):
     for _ in range(2):
         with mode():
             run.optimizer.flush()
-        assert torch.equal(run.model.table.weight, looked_up)
+        assert torch.equal(stored(run.model.table.weight), looked_up)
     assert_follows(run, Run(False).train(100))
 
 
@@ -144,7 +167,7 @@ def test_saving_again_before_the_next_step(dtype):
 
 
 def test_a_checkpoint_written_by_one_kind_of_kernels_goes_on_under_the_other():
-    with sw.kernels.torch_only():
+    with sw.backends.torch_only():
         saved = Run(True).train(100).save()
     assert_follows(Run(True).load(saved), Run(False).train(100))
 

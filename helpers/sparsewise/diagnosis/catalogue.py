@@ -209,11 +209,6 @@ CATALOGUE = {
         "Nothing, if you tuned for this. For the dense result, use sparsewise's SGD, Adam or AdamW and call "
         "optimizer.match_dense(model).",
     ),
-    "stale-read": (
-        9,
-        "Under match_dense, `{operation}` reads the table directly, and sees rows that have not caught up.",
-        "Call optimizer.flush() first, or read it through its layer or sparsewise.rows.",
-    ),
     "match-dense-missing": (
         9,
         "The optimizer was loaded from a run with match_dense, and has not been given the model.",

@@ -19,7 +19,7 @@ def operation(node: Node) -> str:
 
 
 def gives_sparse(node: Node) -> bool:
-    ours = operation(node) in ("_Gather", "_Pool")
+    ours = operation(node) == "_Lookup"
     return ours or getattr(node, "_saved_sparse", False) or getattr(node, "_saved_sparse_grad", False)
 
 

@@ -22,8 +22,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
-from sparsewise import lookups
+from sparsewise import _torch
 from sparsewise.diagnosis.training import Training, parameters_of
+from sparsewise.nn.eager import whole
 
 _LARGE_BYTES = 64 << 20  # from here on a copy goes to a file
 _PIECE_BYTES = 8 << 20
@@ -79,9 +80,7 @@ class Snapshot:
             indices, values = data._indices().data, data._values().data
             self._keep_bytes(indices)
             self._keep_bytes(values)
-            data = torch.sparse_coo_tensor(
-                indices, values, data.shape, is_coalesced=data.is_coalesced(), check_invariants=False
-            )
+            data = _torch.sparse_tensor(indices, values, data.shape, data.is_coalesced())
         elif type(data) is Tensor and data.layout == torch.strided and not data.is_nested:
             self._keep_bytes(data)
         else:
@@ -160,11 +159,10 @@ def _refill(container: Any, saved: list[Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(saved)
 
 
-def _restore_lagging(keys: list[int], saved: dict[int, lookups.Lagging]) -> None:
-    for key in keys:
-        lookups.lagging.pop(key, None)
-        if key in saved:
-            lookups.lagging[key] = saved[key]
+def _show(parameters: list[Tensor]) -> None:
+    """A table that is current is plain memory, to record and to put back."""
+    for parameter in parameters:
+        whole(parameter)
 
 
 def _alive(*kinds: type) -> list[Any]:
@@ -178,12 +176,12 @@ def _alive(*kinds: type) -> list[Any]:
 def restoring(training: Training) -> Iterator[Snapshot]:
     """Keep everything that a training step may change, and put it back on the way out."""
     always_kept = (GradScaler, AveragedModel, random.Random, np.random.BitGenerator, np.random.RandomState)
-    # While this list lives, no dropped optimizer can be collected, and flush its tables, half-way through.
     alive = _alive(Optimizer, LRScheduler, *always_kept)
     model = training.model
     with contextlib.ExitStack() as undo:
         snapshot = Snapshot(undo)
-        undo.callback(_restore_lagging, list(map(id, training.names)), dict(lookups.lagging))
+        _show(list(training.names))
+        snapshot.keep([_torch.marks(parameter.data) for parameter in training.names])
         snapshot.keep([model, *training.names, *model.buffers(), *training.given, *training.optimizers])
         for thing in alive:
             trains = getattr(thing, "optimizer", None) if isinstance(thing, LRScheduler) else thing
@@ -197,4 +195,5 @@ def restoring(training: Training) -> Iterator[Snapshot]:
             undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         if any(parameter.is_mps for parameter in training.names):
             undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        undo.callback(_show, list(training.names))
         yield snapshot

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsewise.diagnosis.report import Finding, finding
-from sparsewise.tables import holders, looks_up
+from sparsewise.nn.sparsify import holders, looks_up
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

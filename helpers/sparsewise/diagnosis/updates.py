@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from sparsewise.backends.formula import LOW_PRECISION
 from sparsewise.diagnosis.report import Finding
 from sparsewise.diagnosis.trail import is_finite
 from sparsewise.diagnosis.training import Training
-from sparsewise.kernels.formula import LOW_PRECISION
 from sparsewise.optim.base import SparseOptimizer
 
 _ROWS_SAMPLED = 1024
@@ -30,7 +30,7 @@ def is_lazy(optimizer: Optimizer, parameter: Tensor) -> bool:
         return isinstance(optimizer, torch.optim.SparseAdam)
     group = next(group for group in optimizer.param_groups if any(p is parameter for p in group["params"]))
     moves_on = group["weight_decay"] or group.get("momentum") or group.get("betas", [0])[0]
-    return bool(moves_on) and not optimizer._matching.required
+    return bool(moves_on) and not optimizer._matches_dense
 
 
 class Update:

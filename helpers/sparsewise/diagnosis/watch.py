@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from sparsewise.diagnosis import graph, layouts, reads
+from sparsewise.diagnosis import graph, layouts
 from sparsewise.diagnosis.report import Finding
 from sparsewise.diagnosis.snapshot import Snapshot
 from sparsewise.diagnosis.trail import Trail, is_empty, numbers_in
@@ -46,9 +46,7 @@ class _Calls(TorchFunctionMode):
             self.watch.before_backward([args[0]] if isinstance(args[0], Tensor) else args[0])
         elif func is torch._amp_foreach_non_finite_check_and_unscale_:
             self.watch.before_unscale(args[0])
-        result = func(*args, **kwargs)
-        self.watch.after_call(func, [*args, *kwargs.values()], result)
-        return result
+        return func(*args, **kwargs)
 
 
 class Watch(contextlib.ExitStack):
@@ -142,11 +140,6 @@ class Watch(contextlib.ExitStack):
                 if gradient is not None and numbers_in(gradient).data_ptr() in addresses:
                     self._unscaled[optimizer].add(trail.backward_pass)
                     self._use(trail)
-
-    def after_call(self, func: Any, arguments: Sequence[Any], result: object) -> None:
-        for table in reads.stale_tables(func, arguments, result):
-            if table in self.training.names and reads.is_the_users(_callers()):
-                self.note("stale-read", table, operation=func.__name__)
 
     def _trails_of(self, optimizer: Optimizer) -> list[Trail]:
         return [self.trails[parameter] for parameter in parameters_of(optimizer) if parameter in self.trails]

@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsewise.gradients import as_gradient, rows_and_values
-from sparsewise.kernels import empty, kernels_for
-from sparsewise.kernels.formula import arithmetic_dtype
+from sparsewise.backends import backend_for, empty
+from sparsewise.backends.formula import arithmetic_dtype
+from sparsewise.grad.summing import as_gradient, rows_and_values
 
 _NO_GRADIENT, _DENSE = -1, -2  # in place of a count of rows
 _ALIGNMENT = 16  # bytes; a view of any dtype can start at a multiple of this
@@ -43,7 +43,7 @@ def average_gradients(parameters: list[Tensor], group: dist.ProcessGroup, device
     if row_counts:
         # Each stage frees the last one's buffers for reuse: fresh pages cost as much as the copies.
         for table, (ids, shares) in _gather_rows(row_counts, stored, group, device).items():
-            rows, sums = kernels_for(shares).sum_duplicates(ids, shares, len(table))
+            rows, sums = backend_for(shares).sum_duplicates(ids, shares, len(table))
             table.grad = as_gradient(rows, sums.to(table.dtype), table.shape)
     for bucket in _buckets(dense):
         _average_densely(bucket, group)

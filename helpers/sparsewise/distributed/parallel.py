@@ -10,14 +10,13 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.utils import _verify_param_shape_across_processes
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parallel.distributed import _find_tensors
 
+from sparsewise import _torch
+from sparsewise.backends.formula import LOW_PRECISION
 from sparsewise.distributed.exchange import average_gradients
-from sparsewise.gradients import GradientGuard
-from sparsewise.kernels.formula import LOW_PRECISION
-from sparsewise.tables import LOOKUP_LAYERS, holders
+from sparsewise.grad.ownership import Owner
+from sparsewise.nn.sparsify import LOOKUP_LAYERS, holders
 
 _MAY_HOLD_TABLES = (*LOOKUP_LAYERS, nn.ParameterList, nn.ParameterDict)
 _PLAIN_CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -81,7 +80,7 @@ class SparseDataParallel(DistributedDataParallel):
             if p not in bucketed and name not in self.parameters_to_ignore
         ]
         if self._checks_shapes and self._places:
-            _verify_param_shape_across_processes(self.process_group, self._exchanged())
+            _torch.check_shapes_across_processes(self.process_group, self._exchanged())
         self._checks_shapes = False
         self._watch = _BackwardWatch(self, trainable)
         # DDP's reducer cannot be built empty.
@@ -101,7 +100,7 @@ class SparseDataParallel(DistributedDataParallel):
         """Never in `forward`, so that one rank can evaluate alone. They are sent after `backward` instead."""
         return False
 
-    @torch._disable_dynamo(recursive=False)
+    @_torch.no_compiler_inside(recursive=False)
     def forward(self, *inputs: Any, **options: Any) -> Any:
         syncs = self.require_backward_grad_sync
         self.require_backward_grad_sync = syncs and bool(self._bucketed)
@@ -151,21 +150,21 @@ class _BackwardWatch:
     def __init__(self, wrapper: SparseDataParallel, parameters: list[Tensor]) -> None:
         self.wrapper = weakref.ref(wrapper)
         self.bucketed = set(wrapper._bucketed)
-        self.guards = GradientGuard.on(p for p in parameters if p not in self.bucketed)
-        for guard in self.guards:  # a table's first gradient may come from another rank, and pass no hook
-            if guard.parameter.is_cpu and guard.parameter.dtype in LOW_PRECISION:
-                guard.accumulate_for_torch()
+        self.owners = Owner.of(p for p in parameters if p not in self.bucketed)
+        for owner in self.owners:  # a table's first gradient may come from another rank, and pass no hook
+            if owner.parameter.is_cpu and owner.parameter.dtype in LOW_PRECISION:
+                owner.accumulate_for_torch()
         self.reached: set[Tensor] = set()
         self.in_forward = False  # where Lightning's manual optimization calls backward, and steps
         self.expecting = self.queued = False
         for parameter in parameters:
             weakref.finalize(wrapper, parameter.register_post_accumulate_grad_hook(self._on_gradient).remove)
 
-    @torch._disable_dynamo
+    @_torch.no_compiler_inside
     def expect_backward(self, output: Any) -> None:
         self.expecting, self.queued, self.reached = True, False, set()
         # The outputs' hooks run even if no parameter is used, and before any checkpointed inner pass.
-        for tensor in _find_tensors(output):
+        for tensor in _torch.tensors_in(output):
             if tensor.requires_grad and not isinstance(tensor, nn.Parameter):
                 tensor.register_hook(self._queue)
 
@@ -184,7 +183,7 @@ class _BackwardWatch:
     def _queue(self, gradient: Tensor | None = None) -> None:
         if not self.queued:
             self.queued = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+            _torch.after_this_backward(self._finish)
 
     def _finish(self) -> None:
         self.queued = False

@@ -1,1 +1,1 @@
-"""The optimizers. A rule says what to compute, a storage where the moments are, and a kernel does it."""
+"""The optimizers. A rule says what to compute, a table where the moments are, and a backend does it."""

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from sparsewise.gradients import GradientGuard
-from sparsewise.optim import checkpoint
+from sparsewise import _torch
+from sparsewise.backends.atomic import before_ctrl_c
+from sparsewise.grad.ownership import Owner
+from sparsewise.optim import checkpoint, dcp
 from sparsewise.optim.rules import Group
 
 
@@ -31,8 +33,7 @@ class Combined(Optimizer):
         first, *others = (optimizer.defaults for optimizer in self.optimizers)
         shared = {name: value for name, value in first.items() if all(name in other for other in others)}
         super().__setstate__({"defaults": shared})
-        self._guards: list[GradientGuard] = []
-        self._guard()
+        self._own()
 
     # Read afresh each time: loading a checkpoint gives torch's optimizers new groups and state.
     @property
@@ -48,10 +49,8 @@ class Combined(Optimizer):
         for optimizer in self.optimizers:
             optimizer.state.update({parameter: state[parameter] for parameter in optimizer.state})
 
-    def _guard(self) -> None:
-        self._guards = GradientGuard.on(
-            parameter for group in self.param_groups for parameter in group["params"]
-        )
+    def _own(self) -> None:
+        self._owners = Owner.of(parameter for group in self.param_groups for parameter in group["params"])
 
     def add_param_group(self, param_group: Group) -> None:
         raise TypeError(
@@ -59,7 +58,7 @@ class Combined(Optimizer):
         )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._guard()
+        self._own()
         for optimizer in self.optimizers:
             optimizer.zero_grad(set_to_none)
 
@@ -70,27 +69,34 @@ class Combined(Optimizer):
             raise TypeError(f"{type(searching[0]).__name__} needs a closure. Call step(closure).")
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        for optimizer in self.optimizers:
-            if optimizer not in searching:
-                optimizer.step()
+        before_ctrl_c(
+            lambda: [optimizer.step() for optimizer in self.optimizers if optimizer not in searching]
+        )
         for optimizer in searching:
             optimizer.step(closure)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+        for pre_hook in _torch.checkpoint_hooks(self, "state_dict_pre"):
             pre_hook(self)
-        saved = {
-            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
-            "sparsewise": {"format": checkpoint.FORMAT, "shapes": checkpoint.shapes_of(self.param_groups)},
-        }
-        for post_hook in self._optimizer_state_dict_post_hooks.values():
+        parts = [optimizer.state_dict() for optimizer in self.optimizers]
+        saved = dcp.joined(parts) if dcp.is_calling() else self._with_header(parts)
+        for post_hook in _torch.checkpoint_hooks(self, "state_dict_post"):
             saved = post_hook(self, saved) or saved
         return saved
 
+    def _with_header(self, parts: list[dict[str, Any]]) -> dict[str, Any]:
+        header = {"format": checkpoint.FORMAT, "shapes": checkpoint.shapes_of(self.param_groups)}
+        return {"optimizers": parts, "sparsewise": header}
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+        for pre_hook in _torch.checkpoint_hooks(self, "load_state_dict_pre"):
             state_dict = pre_hook(self, dict(state_dict)) or state_dict
+        if (
+            len(state_dict.get("param_groups", ())) == len(self.param_groups)
+            and "sparsewise" not in state_dict
+        ):
+            state_dict = self._with_header(dcp.divided(state_dict, self.optimizers))
         header = checkpoint.header_of(state_dict, "optimizers", "sparsewise")
         if len(state_dict["optimizers"]) != len(self.optimizers):
             raise ValueError(
@@ -101,14 +107,13 @@ class Combined(Optimizer):
         replaced = []
         try:
             for optimizer, saved in zip(self.optimizers, state_dict["optimizers"], strict=True):
-                previous = optimizer.state_dict()
+                replaced.append((optimizer, optimizer.state_dict()))
                 optimizer.load_state_dict(saved)
-                replaced.append((optimizer, previous))
-        except Exception:
+        except BaseException:
             for optimizer, previous in replaced:
                 optimizer.load_state_dict(previous)
             raise
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+        for post_hook in _torch.checkpoint_hooks(self, "load_state_dict_post"):
             post_hook(self)
 
 

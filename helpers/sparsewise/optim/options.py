@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 import math
 
+from torch import Tensor
+
 from sparsewise.optim.rules import Group, Rule
 
 MOMENTS = ("full", "touched", "rowwise")
@@ -17,7 +19,6 @@ _OF_SOME_OPTIMIZER = {
     "nesterov",
     "centered",
     "fused",
-    "capturable",
 }
 
 
@@ -42,9 +43,19 @@ def check_values(group: Group, rule: Rule) -> None:
         raise ValueError(
             "Nesterov momentum requires a momentum and zero dampening. Set both, or nesterov=False."
         )
-    for name in ("capturable", "differentiable"):
-        if group.get(name):
-            raise ValueError(f"{name}=True is not supported: the rows in a step vary. Leave it False.")
+    if group.get("differentiable"):
+        raise ValueError(
+            "differentiable=True is not supported: the rows are stepped in place. Leave it False."
+        )
+    if group.get("capturable") and group["moments"] == "touched":
+        raise ValueError(
+            "capturable=True needs fixed shapes, and moments='touched' grows. Use 'full', 'rowwise' or offload=True."
+        )
+    tensors = any(isinstance(each, Tensor) for each in (group["lr"], *group.get("betas", ())))
+    if tensors and "betas" in group and group["foreach"] and not group["capturable"]:
+        raise ValueError(
+            "torch takes no tensor as lr or betas with foreach=True. Pass numbers, or foreach=None."
+        )
     if group.get("fused") and group["foreach"]:
         raise ValueError("fused and foreach cannot both be True. Choose one for the dense parameters.")
     if group["max_grad_norm"] is not None and not group["max_grad_norm"] > 0:

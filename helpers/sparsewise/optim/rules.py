@@ -12,15 +12,15 @@ from torch.optim.adam import adam
 from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
-from sparsewise.kernels.formula import Formula
+from sparsewise.backends.formula import Formula
+from sparsewise.table.moments import Keys, State
 
 Group = dict[str, Any]
-State = dict[str, Tensor]
 
 
 class Rule(ABC):
     name: ClassVar[str]
-    keys: ClassVar[dict[str, str]]  # role in the formula -> torch's name in `state`
+    keys: ClassVar[Keys]
     options: ClassVar[tuple[str, ...]]  # a checkpoint without these is another optimizer's
 
     @abstractmethod
@@ -28,8 +28,8 @@ class Rule(ABC):
         """The moments that these options need."""
 
     @abstractmethod
-    def formula(self, group: Group, step: int, state: State) -> Formula:
-        """The coefficients of a parameter's step, counted from 1, given its state before that step."""
+    def formula(self, group: Group, state: State) -> Formula:
+        """The hyperparameters of a parameter's next step. It must read no tensor, which would be a wait."""
 
     @abstractmethod
     def dense_step(
@@ -66,14 +66,17 @@ class SGDRule(Rule):
     def roles(self, group: Group) -> list[str]:
         return ["mean"] if group["momentum"] else []
 
-    def formula(self, group: Group, step: int, state: State) -> Formula:
+    def formula(self, group: Group, state: State) -> Formula:
         momentum = float(group["momentum"])
         if not momentum:
-            return Formula(float(group["lr"]), **_common(group))
+            return Formula(group["lr"], **_common(group))
+        # The step that creates the buffer is not dampened: the first, or the one at which momentum is turned on.
+        dampening = 0.0 if "step" in state and "momentum_buffer" not in state else group["dampening"]
         return Formula(
-            float(group["lr"]),
+            group["lr"],
             mean_keep=momentum,
-            mean_gain=1.0 - group["dampening"] if "momentum_buffer" in state else 1.0,
+            mean_gain=1.0 - dampening,
+            first_gain=dampening,
             gradient_share=float(group["nesterov"]),
             mean_share=momentum if group["nesterov"] else 1.0,
             **_common(group),
@@ -100,9 +103,10 @@ class AdagradRule(Rule):
     def roles(self, group: Group) -> list[str]:
         return ["square"]
 
-    def formula(self, group: Group, step: int, state: State) -> Formula:
-        lr = float(group["lr"]) / (1 + (step - 1) * group["lr_decay"])
-        return Formula(lr, square_gain=1.0, eps=group["eps"], **_common(group))
+    def formula(self, group: Group, state: State) -> Formula:
+        return Formula(
+            group["lr"], square_gain=1.0, eps=group["eps"], lr_decay=group["lr_decay"], **_common(group)
+        )
 
     def dense_step(
         self, group: Group, weights: list[Tensor], gradients: list[Any], states: list[State]
@@ -120,10 +124,10 @@ class RMSpropRule(Rule):
     def roles(self, group: Group) -> list[str]:
         return ["square"] + ["mean"] * bool(group["centered"]) + ["velocity"] * bool(group["momentum"])
 
-    def formula(self, group: Group, step: int, state: State) -> Formula:
+    def formula(self, group: Group, state: State) -> Formula:
         alpha = group["alpha"]
         return Formula(
-            float(group["lr"]),
+            group["lr"],
             mean_keep=alpha,
             mean_gain=1 - alpha,
             square_keep=alpha,
@@ -154,25 +158,21 @@ class AdamRule(Rule):
     def roles(self, group: Group) -> list[str]:
         return ["mean", "square"] + ["peak"] * bool(group["amsgrad"])
 
-    def formula(self, group: Group, step: int, state: State) -> Formula:
-        lr, decay, decoupled = (
-            float(group["lr"]),
-            float(group["weight_decay"]),
-            group["decoupled_weight_decay"],
-        )
+    def formula(self, group: Group, state: State) -> Formula:
+        decay, decoupled = float(group["weight_decay"]), group["decoupled_weight_decay"]
         beta1, beta2 = map(float, group["betas"])
         return Formula(
-            lr / (1 - beta1**step),
+            group["lr"],
             sign=-1.0 if group["maximize"] else 1.0,
             l2=0.0 if decoupled else decay,
-            shrink=1 - lr * decay if decoupled else 1.0,
+            decay=decay if decoupled else 0.0,
             mean_keep=beta1,
             mean_gain=1 - beta1,
             square_keep=beta2,
             square_gain=1 - beta2,
             gradient_share=0.0,
             mean_share=1.0,
-            root_scale=(1 - beta2**step) ** -0.5,
+            debias=1.0,
             eps=group["eps"],
         )
 
@@ -182,6 +182,7 @@ class AdamRule(Rule):
         means, squares, peaks, steps = self._lists(states, "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
         options = _chosen(group, "fused", "amsgrad", "eps", "decoupled_weight_decay")
         options.update(beta1=group["betas"][0], beta2=group["betas"][1], has_complex=_any_complex(weights))
+        options["found_inf"] = group.get("found_inf")
         adam(weights, gradients, means, squares, peaks if group["amsgrad"] else [], steps, **options)
 
     def check_catch_up(self, group: Group) -> None:
@@ -200,5 +201,6 @@ class AdamRule(Rule):
                 f"match_dense needs beta1 < sqrt(beta2), but betas are ({beta1}, {beta2}): an unused row would "
                 "never come to rest. Lower beta1 or raise beta2."
             )
-        if group["lr"] * group["weight_decay"] >= 1:
+        on_device = group["capturable"] and isinstance(group["lr"], Tensor)
+        if not on_device and group["lr"] * group["weight_decay"] >= 1:
             raise ValueError("match_dense needs lr * weight_decay below 1. Lower one of them.")

@@ -1,0 +1,91 @@
+"""Row operations, three times: `reference` in plain torch, `numba` for a CPU and `triton` for a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsewise import _torch
+from sparsewise.backends import reference
+from sparsewise.backends.formula import LOW_PRECISION
+from sparsewise.backends.protocol import Backend
+
+forked: list[bool] = []  # not empty in a forked child
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: forked.append(True))
+
+_TRITON_DTYPES = (torch.float32, *LOW_PRECISION)
+_NUMBA_DTYPES = (*_TRITON_DTYPES, torch.float64)
+_choice = os.environ.get("SPARSEWISE_KERNELS") or "auto"
+if _choice not in ("auto", "torch", "triton"):
+    raise ValueError(
+        f"SPARSEWISE_KERNELS is {_choice!r}. Set it to 'auto', 'torch' or 'triton', or unset it."
+    )
+
+
+@functools.cache
+def _numba() -> Any:
+    if importlib.import_module("numba").config.DISABLE_JIT:
+        return reference
+    return importlib.import_module("sparsewise.backends.numba.calls")
+
+
+@functools.cache
+def _triton(device: torch.device, forced: bool) -> Any:
+    try:
+        calls = importlib.import_module("sparsewise.backends.triton.calls")
+        calls.try_out(device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # no Triton, no C compiler, an old card: each fails in its own way
+        problem = f"Triton cannot run its kernels on {device} ({type(error).__name__}: {error})."
+        if forced:
+            remedy = "Unset SPARSEWISE_KERNELS or, for a CPU, install triton and set TRITON_INTERPRET=1."
+            raise RuntimeError(f"{problem} {remedy}") from error
+        warnings.warn(f"{problem} sparsewise uses plain torch there, which is slower.", stacklevel=2)
+        return reference
+    return calls
+
+
+def backend_for(tensor: Tensor) -> Backend:
+    """The fastest backend that can read and write `tensor` in place."""
+    if _choice != "torch" and tensor.is_contiguous() and _torch.holds_data(tensor):
+        if _choice == "auto" and tensor.is_cpu:
+            return _numba() if tensor.dtype in _NUMBA_DTYPES else reference
+        if (tensor.is_cuda or _choice == "triton") and tensor.dtype in _TRITON_DTYPES:
+            return _triton(tensor.device, _choice == "triton")
+    return reference
+
+
+def backend_name(device: torch.device | str) -> str:
+    """What serves a float32 table on `device`: "triton", "numba" or "torch"."""
+    return backend_for(torch.empty(1, dtype=torch.float32, device=device)).NAME
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For a buffer that every step needs anew. On a CPU, its memory is reused as it is on a GPU."""
+    if device.type == "cpu" and backend_name(device) == "numba" and dtype in (*_NUMBA_DTYPES, torch.uint8):
+        return _numba().allocate(shape, dtype)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+@contextlib.contextmanager
+def using(choice: str) -> Iterator[None]:
+    """As if SPARSEWISE_KERNELS were `choice`."""
+    global _choice
+    previous, _choice = _choice, choice
+    try:
+        yield
+    finally:
+        _choice = previous
+
+
+torch_only = functools.partial(using, "torch")

@@ -1,0 +1,38 @@
+"""How numba compiles and caches the kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.caching import FunctionCache
+
+# Without reference counting: threads would fight over each array's counter once a row.
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+inner: Callable[..., Any] = functools.partial(
+    numba.njit, forceinline=True, no_cpython_wrapper=True, **OPTIONS
+)
+
+# numba's cache notices changes to a function's own file, but not to the files that it calls into.
+_FILES = sorted([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("*.py")])
+_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in _FILES))
+
+
+class _Cache(FunctionCache):
+    def save_overload(self, *compiled: Any) -> None:
+        with contextlib.suppress(OSError):  # a full disk costs only the next start's time
+            super().save_overload(*compiled)
+
+
+def cached(function: Callable[..., Any]) -> Any:
+    """Compile on first use, and keep the result on disk if any cache folder can be written."""
+    function.__qualname__ += f"_{_SOURCES:08x}"
+    compiled = numba.njit(function, nogil=True, **{**OPTIONS, "_nrt": True})  # it may allocate
+    with contextlib.suppress(RuntimeError):
+        compiled._cache = _Cache(function)
+    return compiled

@@ -1,0 +1,1 @@
+"""The fused GPU kernels. `calls` is the backend."""

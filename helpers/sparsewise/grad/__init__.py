@@ -1,0 +1,1 @@
+"""Owning, summing and clipping sparse gradients."""

@@ -1,0 +1,1 @@
+"""Lookups with sparse gradients, and the layers around them."""

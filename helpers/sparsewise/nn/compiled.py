@@ -1,0 +1,124 @@
+"""Lookups as operators, for `torch.compile`.
+
+Inductor can return a sparse gradient but cannot add two. So all of a graph's lookups of one table hang on one
+autograd node, which sums their gradients in one operator. The result reaches the parameter as any gradient does.
+The operators ask the host whether rows lag, so each is kept out of the compiler's CUDA graphs.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsewise import _torch
+from sparsewise.backends import backend_for
+from sparsewise.grad.summing import as_gradient
+from sparsewise.nn import eager
+
+_TAGS = tuple(filter(None, [getattr(torch.Tag, "cudagraph_unsafe", None)]))
+_library = torch.library.Library("sparsewise", "DEF")
+for _schema in (
+    "lookup(Tensor weight, Tensor ids, int padding) -> Tensor",
+    "current_rows(Tensor weight, Tensor ids) -> Tensor",
+    "current_table(Tensor weight) -> Tensor",
+    "sum_rows(Tensor[] ids, Tensor[] values, int[] paddings, SymInt[] shape) -> Tensor",
+):
+    _library.define(_schema, tags=_TAGS)
+_operators = torch.ops.sparsewise
+
+
+def gather(weight: Tensor, ids: Tensor, padding: int) -> Tensor:
+    return _operators.lookup(weight, ids, padding)
+
+
+def whole(weight: Tensor) -> Tensor:
+    """A current copy of the table, through which the gradient passes."""
+    return _operators.current_table(weight)
+
+
+def _lookup(weight: Tensor, ids: Tensor, padding: int) -> Tensor:
+    if _torch.holds_data(weight):  # a backend that runs the graph as it is
+        return eager.gather(weight, ids, padding)
+    if not (weight.requires_grad and torch.is_grad_enabled()):
+        return _operators.current_rows(weight, ids)
+    notes = vars(weight) if _torch.is_being_differentiated_ahead(weight) else {}
+    if "lookups" not in notes:
+        arrived: list[Any] = []
+        notes["lookups"] = _Join.apply(weight, arrived), arrived
+    return _Arrive.apply(*notes["lookups"], (weight, ids, padding))
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, arrived: list[Any]) -> Tensor:
+        ctx.shape, ctx.arrived = weight.shape, arrived
+        return weight.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        ids, values, paddings = zip(*ctx.arrived, strict=True)
+        ctx.arrived.clear()
+        return _operators.sum_rows(ids, values, paddings, ctx.shape), None
+
+
+class _Arrive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, join: Tensor, arrived: list[Any], lookup: tuple[Tensor, Tensor, int]) -> Tensor:
+        weight, ids, ctx.padding = lookup
+        ctx.arrived = arrived
+        ctx.save_for_backward(ids)
+        return _operators.current_rows(weight, ids)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        ctx.arrived.append((*ctx.saved_tensors, upstream, ctx.padding))
+        return upstream.new_zeros(()), None, None
+
+
+@_torch.never_compiled
+def _current_rows(weight: Tensor, ids: Tensor) -> Tensor:
+    backend = backend_for(weight)
+    return eager.read(weight, backend, backend.gather, ids, -1, False, not _capturing(weight))[0]
+
+
+@_torch.never_compiled
+def _current_table(weight: Tensor) -> Tensor:
+    eager.whole(weight)
+    return weight.clone()
+
+
+@_torch.never_compiled
+def _sum_rows(ids: list[Tensor], values: list[Tensor], paddings: list[int], shape: list[int]) -> Tensor:
+    # All padding becomes one row: that of the lookups if they agree, or else one past the table.
+    padding = paddings[0] if len(set(paddings)) == 1 else shape[0]
+    ids = [
+        each.masked_fill(each == own, padding) if own != padding else each
+        for each, own in zip(ids, paddings, strict=True)
+    ]
+    flat = [each.reshape(keys.numel(), *shape[1:]) for keys, each in zip(ids, values, strict=True)]
+    joined = torch.cat(flat) if len(flat) > 1 else flat[0].contiguous()
+    keys, wait = torch.cat([each.reshape(-1) for each in ids]), not _capturing(joined)
+    rows, sums = backend_for(joined).sum_duplicates(keys, joined, max(shape[0], padding + 1), padding, wait)
+    return as_gradient(rows, sums, torch.Size(shape), wait, hand_over=True)
+
+
+def _capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _no_rows(ids: list[Tensor], values: list[Tensor], paddings: list[int], shape: list[int]) -> Tensor:
+    indices = ids[0].new_empty(1, 0, dtype=torch.int64)
+    return _torch.sparse_tensor(indices, values[0].new_empty(0, *shape[1:]), torch.Size(shape), False)
+
+
+_library.impl("lookup", _lookup, "CompositeImplicitAutograd")
+for _name, _real, _fake in (
+    ("current_rows", _current_rows, lambda weight, ids: weight.new_empty(*ids.shape, *weight.shape[1:])),
+    ("current_table", _current_table, torch.empty_like),
+    ("sum_rows", _sum_rows, _no_rows),
+):
+    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"sparsewise::{_name}", _fake, lib=_library)
+torch.library.register_autograd("sparsewise::current_table", lambda _, upstream: upstream, lib=_library)

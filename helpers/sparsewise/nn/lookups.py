@@ -1,0 +1,182 @@
+"""Reading rows of a table: caught up where needed, with a gradient of one stored row per distinct id."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsewise import _torch
+from sparsewise._torch import never_compiled
+from sparsewise.backends import reference
+from sparsewise.backends.protocol import Bags
+from sparsewise.nn import compiled, eager
+from sparsewise.table.state import table_of
+
+_ID_DTYPES = (torch.int64, torch.int32)
+
+
+def _gather(weight: Tensor, ids: Tensor, padding: int) -> Tensor:
+    return (compiled if torch.compiler.is_compiling() else eager).gather(weight, ids, padding)
+
+
+def rows(parameter: Tensor, index: Tensor | slice | int | Sequence[int]) -> Tensor:
+    """A copy of `parameter[index]` whose gradient is sparse. Plain indexing gives a dense one.
+
+    >>> vectors = torch.nn.Parameter(torch.zeros(1000, 3))
+    >>> rows(vectors, slice(10, 12)).sum().backward()
+    >>> vectors.grad.coalesce().indices()
+    tensor([[10, 11]])
+    """
+    if parameter.dim() == 0:
+        raise ValueError(
+            "rows() got a scalar, which has no rows. Pass a parameter with at least one dimension."
+        )
+    ids = as_ids(index, parameter)
+    if ids.dtype not in _ID_DTYPES:
+        raise TypeError(
+            f"rows() takes int64 or int32 ids or a slice, not {ids.dtype}. "
+            "Use ids.long(), or mask.nonzero()[:, 0] for a mask."
+        )
+    return parameter[ids] if _is_torchs(ids, parameter) else _gather(parameter, ids, -1)
+
+
+def as_ids(index: Tensor | slice | int | Sequence[int], table: Tensor) -> Tensor:
+    if isinstance(index, slice):
+        span = range(*index.indices(table.shape[0]))
+        return torch.arange(len(span), device=table.device) * span.step + span.start
+    ids = torch.as_tensor(index, device=table.device)
+    return ids if ids.numel() else ids.long()
+
+
+def _is_torchs(ids: Tensor, weight: Tensor) -> bool:
+    """Whether torch must see this lookup itself, as it traces, exports or transforms a model."""
+    if torch.compiler.is_compiling():
+        return _torch.is_exporting()
+    if _torch.in_functorch():
+        eager.whole(_torch.under_functorch(weight))  # the wrapper hides the table's guard
+        return True
+    return torch.jit.is_tracing() or not _torch.holds_data(weight)
+
+
+def _padding_row(
+    ids: Tensor, weight: Tensor, padding_idx: int | None, max_norm: float | None, norm_type: float
+) -> int | None:
+    """Apply `max_norm`, and return the padding row or -1. None leaves the lookup, or its refusal, to torch."""
+    shape = weight.shape
+    if (
+        ids.dtype not in _ID_DTYPES
+        or ids.is_nested
+        or ids.device != weight.device
+        or len(shape) != 2
+        or (padding_idx is not None and not -shape[0] <= padding_idx < shape[0])
+        or _is_torchs(ids, weight)
+    ):
+        return None
+    if max_norm is not None and ids.numel():  # CUDA cannot renormalise no rows
+        _renormalise(weight, ids, max_norm, norm_type)
+    return -1 if padding_idx is None else padding_idx % shape[0]
+
+
+@never_compiled
+def _renormalise(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> None:
+    distinct = ids.long().unique()
+    reference.check_ids(distinct.cpu(), len(weight))
+    if (table := table_of(weight)) is not None:
+        table.locked(table.catch_up, weight, distinct)
+    torch.embedding_renorm_(weight.detach(), distinct, max_norm, norm_type)
+
+
+def sparse_embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor | None:
+    """`torch.nn.functional.embedding`, or None for a lookup that is left to it."""
+    if not sparse or scale_grad_by_freq:
+        return None
+    padding = _padding_row(input, weight, padding_idx, max_norm, norm_type)
+    return None if padding is None else _gather(weight, input, padding)
+
+
+def sparse_embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor | None:
+    """`torch.nn.functional.embedding_bag`, or None for a lookup that is left to it."""
+    if not sparse or scale_grad_by_freq:
+        return None
+    if (padding := _padding_row(input, weight, padding_idx, max_norm, norm_type)) is None:
+        return None
+    compiling = torch.compiler.is_compiling()
+    bags = None if compiling else _bags(input, weight, offsets, mode, per_sample_weights, include_last_offset)
+    if bags is not None and (pooled := eager.pool(weight, input, padding, bags)) is not None:
+        return pooled
+    # torch pools a small table of just this batch's rows, with any option.
+    ids = input.reshape(-1)
+    if compiling or not ids.is_cpu:  # counting the distinct ids would be another wait
+        looked_up, places = ids, torch.arange(ids.shape[0], device=ids.device, dtype=ids.dtype)
+    else:
+        looked_up, places = ids.unique(return_inverse=True)
+    small, places = _gather(weight, looked_up, padding), places.to(ids.dtype)
+    if padding >= 0:
+        places, small = places.masked_fill(ids == padding, small.shape[0]), F.pad(small, (0, 0, 0, 1))
+    return F.embedding_bag(
+        places.view(input.shape), small, offsets, None, 2, False, mode, False, per_sample_weights,
+        include_last_offset, -1 if padding >= 0 else None,
+    )  # fmt: skip
+
+
+def _bags(
+    ids: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None,
+    mode: str,
+    scales: Tensor | None,
+    has_last_offset: bool,
+) -> Bags | None:
+    """None for bags that no fused kernel pools."""
+    if mode not in ("sum", "mean") or not (count := ids.numel()):
+        return None
+    if scales is not None:
+        if mode != "sum" or scales.requires_grad or (scales.shape, scales.dtype) != (ids.shape, weight.dtype):
+            return None
+        scales = scales.reshape(-1).to(ids.device)
+    if ids.dim() == 2 and offsets is None:
+        return Bags(torch.arange(0, count + 1, ids.shape[1], device=ids.device), scales, mode == "mean")
+    if ids.dim() != 1 or offsets is None or (offsets.dim(), offsets.device) != (1, ids.device):
+        return None
+    if offsets.dtype not in _ID_DTYPES:
+        return None
+    return Bags(offsets if has_last_offset else F.pad(offsets, (0, 1), value=count), scales, mode == "mean")
+
+
+def _either(ours: Callable[..., Tensor | None], torchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def lookup(*arguments: Any, **options: Any) -> Tensor:
+        if torch.compiler.is_compiling():
+            output = ours(*arguments, **options)
+        else:  # or a guarded table would be asked about each look at its shape
+            output = _torch.unguarded(ours, (), arguments, options)
+        return torchs(*arguments, **options) if output is None else output
+
+    return lookup
+
+
+embedding = _either(sparse_embedding, F.embedding)
+embedding_bag = _either(sparse_embedding_bag, F.embedding_bag)

@@ -1,0 +1,1 @@
+"""One state object for each parameter: its moments, row map, counters and backlog."""

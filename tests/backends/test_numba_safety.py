@@ -1,0 +1,247 @@
+"""The fused kernels write through raw pointers, so they must do by hand what torch does for free."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from llvmlite.binding import llvm_version_info
+from torch import nn
+
+import sparsewise as sw
+from library_tools import ROWS, WIDTH, assert_identical, batches, make_model, snapshot, train
+from sparsewise.backends.numba import buffers, threads
+
+STEP = """
+import torch, sparsewise as sw
+table = sw.Embedding(4000, 64)
+optimizer = sw.SGD(table.parameters(), lr=1.0)
+def step():
+    before = table.weight[-1, 0].item()
+    optimizer.zero_grad()
+    table(torch.arange(4000)).backward(upstream)
+    optimizer.step()
+    assert abs(table.weight[-1, 0].item() - (before - 1)) < 1e-5
+upstream = torch.ones(4000, 64)
+"""
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
+
+
+def python(code, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("bad", [-1, ROWS, 2**40])
+@pytest.mark.parametrize("claims_coalesced", [False, True])
+def test_an_id_out_of_range_is_refused_before_any_write(device, bad, claims_coalesced):
+    if device == "cuda":
+        pytest.skip("CUDA reports a bad index by an assertion on the device")
+    model, last = make_model(), nn.Parameter(torch.zeros(ROWS, WIDTH))
+    optimizer = sw.Adam([*model.parameters(), last])
+    train(model, optimizer, batches(2))
+    before = snapshot(model, optimizer)
+    last.grad = torch.sparse_coo_tensor(
+        [sorted([1, bad])],
+        torch.ones(2, WIDTH),
+        last.shape,
+        check_invariants=False,
+        is_coalesced=claims_coalesced,
+    )
+    with pytest.raises(IndexError, match=f"id {bad} is out of range for a table of {ROWS} rows"):
+        optimizer.step()
+    assert_identical(snapshot(model, optimizer), before)
+    assert not last.any()
+    for layer in (sw.Embedding, sw.EmbeddingBag):
+        with pytest.raises(IndexError, match="out of range"):
+            layer(ROWS, WIDTH)(torch.tensor([[0, bad]]))
+
+
+def test_a_false_claim_to_be_coalesced_is_not_trusted():
+    weight = nn.Parameter(torch.zeros(4, 1))
+    weight.grad = torch.sparse_coo_tensor(
+        [[1, 1]], [[1.0], [2.0]], (4, 1), check_invariants=False, is_coalesced=True
+    )
+    optimizer = sw.Adagrad([weight])
+    optimizer.step()
+    assert optimizer.state[weight]["sum"][1].item() == 9
+
+
+def test_a_step_bumps_the_version_so_that_autograd_notices(device):
+    model = make_model()
+    pending = model[0].weight.square().sum()
+    train(model, sw.Adam(model.parameters()), batches(1))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        pending.backward()
+
+
+def test_the_users_tensors_can_still_be_resized():
+    model, ids = make_model(layer=sw.Embedding), torch.tensor([1, 2])
+    train(model, sw.Adam(model.parameters()), [ids])
+    assert len(ids.resize_(1000)) == len(model[0].weight.requires_grad_(False).resize_(1000, WIDTH))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(torch.float32, 777), (torch.bfloat16, 777), (torch.int64, 7), (torch.int32, 77)]
+)
+def test_memory_is_reused_only_once_nothing_refers_to_it(dtype, width):
+    first = buffers.allocate((1000, width), dtype).fill_(1)
+    address, corner = first.data_ptr(), first[:1].detach()
+    del first
+    second = buffers.allocate((1000, width), dtype).fill_(2)
+    assert second.data_ptr() != address and second.dtype == dtype and (corner == 1).all()
+    del corner
+    assert buffers.allocate((1000, width), dtype).data_ptr() == address
+
+
+def test_idle_memory_is_bounded():
+    held = [buffers.allocate((size << 20,), torch.float16) for size in (50, 50, 20, 63, 100)]
+    assert len({tensor.data_ptr() for tensor in held}) == len(held)
+    held.clear()
+    assert 0 < sum(len(block) for block, _ in buffers.large.kept) <= 128 << 20
+
+
+@on_linux
+def test_it_runs_on_as_many_threads_as_torch_is_told():
+    assert threads.OPENMP
+    counting = """
+import os
+counts = []
+for wanted in (1, 5):
+    torch.set_num_threads(wanted)
+    before = len(os.listdir("/proc/self/task"))
+    step()
+    counts.append(len(os.listdir("/proc/self/task")) - before)
+print(counts)
+"""
+    start = (
+        "import torch; torch.set_num_threads(1)\n"
+        "import sparsewise.backends.numba.calls, torch._dynamo, scipy.linalg\n"
+    )
+    assert python(start + STEP + counting).strip() == "[0, 4]"
+
+
+@on_linux
+def test_it_works_in_a_forked_child():
+    forking = """
+import os, signal
+torch.set_num_threads(2)
+step()
+if (child := os.fork()) == 0:
+    signal.alarm(100)
+    step()
+    os._exit(0)
+print(os.waitpid(child, 0)[1])
+"""
+    assert python(STEP + forking).strip() == "0"
+
+
+def test_a_processor_without_wide_vectors_gives_the_same_bits(tmp_path):
+    script = """
+import torch, sparsewise as sw
+torch.manual_seed(0)
+torch.set_num_threads(1)
+table = sw.Embedding(9000, 200)
+optimizer = sw.Adam(table.parameters(), amsgrad=True)
+for ids in torch.randint(9000, (2, 9000)):
+    optimizer.zero_grad()
+    table(ids).square().sum().backward()
+    optimizer.step()
+print(table.weight.view(torch.int32).sum().item())
+"""
+    assert python(script, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path)) == python(script)
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="reads x86 instructions")
+@pytest.mark.parametrize(
+    ("processor", "instruction"),
+    [
+        ("znver2", "prefetchnta"),
+        ("znver3", "prefetcht1"),
+        ("znver5", "prefetcht0"),
+        ("icelake-server", "prefetcht0"),
+        ("generic", "prefetcht1"),
+    ],
+)
+def test_each_processor_gets_the_prefetch_that_suits_it(processor, instruction):
+    if processor == "znver5" and llvm_version_info < (19,):
+        pytest.skip("this LLVM does not know Zen 5")
+    script = """
+import re, numba
+from sparsewise.backends.numba.prefetching import prefetch
+ask = numba.njit("void(CPointer(float32))", no_cpython_wrapper=True)(lambda row: prefetch((row,), 0))
+print(*set(re.findall(r"\\tprefetch\\w+", ask.inspect_asm(ask.signatures[0]))))
+"""
+    assert python(script, NUMBA_CPU_NAME=processor).split() == [instruction]
+
+
+def test_the_kernels_free_what_they_allocate():
+    counting = """
+from numba.core.runtime import rtsys
+step()
+sw.EmbeddingBag(9, 4)(torch.tensor([[1, 2]])).sum().backward()
+print(*rtsys.get_allocation_stats()[:2])
+"""
+    allocated, freed = map(int, python(STEP + counting, NUMBA_NRT_STATS="1").split())
+    assert allocated == freed > 0
+
+
+def install_copy(folder):
+    shutil.copytree(
+        Path(sw.__file__).parent, folder / "sparsewise", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    return {"PYTHONPATH": str(folder), "NUMBA_CACHE_DIR": ""}
+
+
+def test_it_works_where_no_cache_can_be_written(tmp_path):
+    environment = install_copy(tmp_path)
+    # Files where the folders would go stop root too, which permissions do not.
+    for blocked in [
+        tmp_path / "home",
+        *(path.parent / "__pycache__" for path in tmp_path.rglob("__init__.py")),
+    ]:
+        blocked.touch()
+    home = str(tmp_path / "home")
+    assert str(tmp_path) in python(
+        STEP + "step(); print(sw.__file__)", HOME=home, XDG_CACHE_HOME=home, **environment
+    )
+    assert not list(tmp_path.rglob("*.nbi"))
+
+
+def test_compiled_code_is_cached_until_any_kernel_file_changes(tmp_path):
+    environment = install_copy(tmp_path)
+    script = (
+        STEP
+        + "step()\nfrom sparsewise.backends.numba import stepping\nprint(len(stepping.update.stats.cache_hits))"
+    )
+    hits = [python(script, **environment) for _ in range(2)]
+    with (tmp_path / "sparsewise/backends/numba/precision.py").open("a") as file:
+        file.write("\n")
+    assert [*map(int, hits), int(python(script, **environment))] == [0, 1, 0]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("moments", ["full", "rowwise"])
+def test_a_cuda_step_does_not_wait_for_the_device(moments):
+    with torch.device("cuda"):
+        model = make_model()
+        optimizer = sw.Adam(model.parameters(), moments=moments, max_grad_norm=1.0)
+        train(model, optimizer, batches(2))
+    before = model[0].weight.detach().clone()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not torch.equal(model[0].weight, before)
