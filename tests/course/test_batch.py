@@ -13,6 +13,7 @@ import psutil
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
+from sparsewise.backends import backend_name
 from sparsewise.course import batch
 from sparsewise.course.saving import KERNELSPEC
 
@@ -70,6 +71,7 @@ def test_make_run_goes_on_after_failures_and_passes_data_as_text(tmp_path):
     assert (raises["status"], raises["error"]) == ("failed", "KeyError: 'lost'")
     assert "DeadKernelError" in dies["error"]
     assert (reads["status"], reads["figures"]) == ("passed", {"text": "1 2", "seed": 7})
+    assert raises["backend"] == reads["backend"] == backend_name(reads["device"])
     assert reads["device"] in ("cpu", "cuda") and "torch" in reads["versions"]
     assert len(list(project.glob("out/*.ipynb"))) == 3 and (project / "out/vectors").exists()
 

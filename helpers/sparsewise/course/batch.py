@@ -18,6 +18,7 @@ import papermill
 import torch
 from traitlets.config import Config
 
+from sparsewise.backends import backend_name
 from sparsewise.course import sections
 from sparsewise.course.saving import tidy
 from sparsewise.course.settings import RECORD_VARIABLE, check_parameters, hardware, versions
@@ -51,7 +52,12 @@ def main(arguments: list[str] | None = None) -> int:
 
     os.environ[TEST_VARIABLE] = "1" if options.test_sliders else "0"
     options.out.mkdir(parents=True, exist_ok=True)
-    machine = {"device": str(device), "hardware": hardware(device), "versions": versions()}
+    machine = {
+        "device": str(device),
+        "hardware": hardware(device),
+        "backend": backend_name(device),
+        "versions": versions(),
+    }
     entries: dict[str, dict[str, Any]] = {}
     jobs = []
     for number, chapter in enumerate(chapters, 1):
