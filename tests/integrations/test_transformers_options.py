@@ -187,3 +187,19 @@ def test_sharding_is_refused(tmp_path):
 
     with pytest.raises(ValueError, match="FSDP and DeepSpeed"):
         build(Sharded, tmp_path)
+
+
+@pytest.mark.parametrize("match_dense", [True, False])
+def test_rows_chosen_before_training_are_the_only_ones_that_train(match_dense, tmp_path):
+    trainer = build(partial(SparseTrainer, moments="touched", match_dense=match_dense), tmp_path)
+    trainer.sparse_optimizer.train_rows(trainer.model.words.weight, [1, 2])
+    trainer.train()
+    moved = (trainer.model.words.weight != Model(sparse=False).words.weight).any(1)
+    assert moved.nonzero().flatten().tolist() == [1, 2]
+
+
+def test_offload_reaches_the_optimizer_and_changes_no_number(tmp_path):
+    trainer = build(partial(SparseTrainer, offload=True), tmp_path)
+    trainer.train()
+    assert all(group["offload"] for group in trainer.sparse_optimizer.param_groups)
+    assert error(trainer.model.state_dict(), train(SparseTrainer, tmp_path)) == 0

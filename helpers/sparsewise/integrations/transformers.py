@@ -54,7 +54,7 @@ class SparseTrainer(Trainer):
                 "Leave out `optimizers`, or set them on your own optimizer."
             )
         self._match_dense = match_dense
-        self._storage = {"moments": moments, **({"offload": True} if offload else {})}
+        self._storage = {"moments": moments, "offload": offload}
 
     @property
     def sparse_optimizer(self) -> Any:
