@@ -8,7 +8,7 @@ import pytest
 import torch
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
-from sparsewise import course
+from sparsewise import backends, course
 from sparsewise.course import saving, settings, sliders, tracebacks
 
 
@@ -78,6 +78,14 @@ def test_recorded_figures_are_strict_json(tmp_path, monkeypatch):
     entry = json.loads((tmp_path / "record.json").read_text())
     assert entry["figures"] == {"auc": 0.5, "rows": {"10": [1, 2]}, "loss": "nan"}
     assert (entry["device"], entry["versions"]["torch"]) == ("cpu", torch.__version__)
+
+
+@pytest.mark.parametrize(("choice", "backend"), [("auto", "numba"), ("torch", "torch")])
+def test_the_record_names_the_backend(tmp_path, monkeypatch, choice, backend):
+    monkeypatch.setenv(settings.RECORD_VARIABLE, str(tmp_path / "record.json"))
+    with backends.using(choice):
+        course.start("chapter", "cpu")
+    assert json.loads((tmp_path / "record.json").read_text())["backend"] == backend
 
 
 def test_expect_error_shows_torchs_traceback_without_local_paths(capsys):

@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 import torch
 
+from sparsewise.backends import backend_name
 from sparsewise.course.plots import use_style
 from sparsewise.course.reruns import explain_failed_assertions
 
@@ -67,6 +68,7 @@ class Run:
             entry = {
                 "device": str(self.device),
                 "hardware": hardware(self.device),
+                "backend": backend_name(self.device),
                 "versions": versions(),
                 "figures": self.figures,
             }
