@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import figures, first_step, memory, speed, tables
+from benchmarks import figures, first_step, goals, memory, speed, tables
 from sparsewise.course.plots import use_style
 from sparsewise.course.settings import check_parameters, hardware, versions
 
-PARTS = ["speed", "scaling", "first-step", "memory"]
+PARTS = ["speed", "scaling", "first-step", "memory", *goals.PARTS]
 
 
 def measure(parts: list[str], rounds: int, device: torch.device, out: Path) -> Iterator[str]:
@@ -30,6 +30,7 @@ def measure(parts: list[str], rounds: int, device: torch.device, out: Path) -> I
     if "memory" in parts and (peaks := memory.peaks(device, out)):
         figures.of_peaks(peaks).savefig(out / "memory.png")
         yield tables.of_peaks(peaks)
+    yield from goals.measure(parts, rounds, device)
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from sparsewise.course.timing import median_ms, time_ms
 
 _TURN_MS = 40  # a turn is as many steps as fit in this, within the bounds below
 _FEWEST_STEPS, _MOST_STEPS = 2, 60
-_STEPS_TO_SETTLE = 300  # until rows lag by as many steps as in a long run
+STEPS_TO_SETTLE = 300  # until rows lag by as many steps as in a long run
 
 Turns = list[float]  # the median milliseconds of each turn
 
@@ -55,7 +55,7 @@ def _take_turns(entries: list[tuple[str, Workload]], rounds: int, device: torch.
     steps, counts = [], []
     for name, work in entries:
         steps.append(CONTENDERS[name](work, device.type))
-        ms = _turn(steps[-1], work, _STEPS_TO_SETTLE if name == MATCH_DENSE else 3, device)
+        ms = _turn(steps[-1], work, STEPS_TO_SETTLE if name == MATCH_DENSE else 3, device)
         counts.append(min(max(round(_TURN_MS / ms), _FEWEST_STEPS), _MOST_STEPS))
     turns: list[Turns] = [[] for _ in entries]
     for _ in range(rounds):
@@ -75,7 +75,7 @@ def races(rounds: int, device: torch.device) -> list[Race]:
     bandwidth, results = bytes_a_second(device), []
     for work in WORKLOADS:
         turns = _take_turns([(name, work) for name in names], rounds, device)
-        distinct = statistics.mean(len(work.fresh_ids().unique()) for _ in range(9))
+        distinct = statistics.mean(work.distinct_rows() for _ in range(9))
         floors = {
             name: 1e3 * work.bytes_to_move(distinct, moments) / bandwidth
             for name, moments in ((ADAM, 2), (ADAGRAD, 0))

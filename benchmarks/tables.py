@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from benchmarks.memory import BASELINE, Peak
 from benchmarks.speed import Race, Scaling, Turns, ratio
+from benchmarks.targets import Target
 from benchmarks.workloads import ADAGRAD, ADAM, BEHIND_TORCH, DENSE, FBGEMM, MATCH_DENSE, SPARSE_ADAM
 
 _COMPARISONS = [
@@ -66,3 +67,45 @@ def of_peaks(peaks: dict[str, Peak]) -> str:
 def of_delays(delays: dict[str, list[float]]) -> str:
     rows = ([mode, *(f"{each:.1f}" for each in seconds)] for mode, seconds in delays.items())
     return _table(["seconds to start", "first ever", "cached"], rows)
+
+
+def of_runs(races: list[Race], comparisons: list[tuple[str, str]]) -> str:
+    """A row for each workload."""
+    names = list(races[0].turns)
+    pairs = [pair for pair in comparisons if set(pair) <= set(names)]
+    times = (
+        [str(work), f"{floors[ADAM]:.3f}", *(_with_quartiles(turns[name]) for name in names)]
+        for work, turns, floors in races
+    )
+    ratios = (
+        [str(work), *(f"{ratio(turns[slower], turns[faster]):.2f}" for slower, faster in pairs)]
+        for work, turns, _ in races
+    )
+    return (
+        _table(["ms a step (quartiles)", "floor", *names], times)
+        + "\n\n"
+        + _table(["ratio of times", *(" ÷ ".join(pair) for pair in pairs)], ratios)
+    )
+
+
+def of_counts(counts: dict[str, dict[str, list[int]]]) -> str:
+    names = dict.fromkeys(name for column in counts.values() for name in column)
+    rows = (
+        [name, *(", ".join(map(str, column.get(name, []))) for column in counts.values())] for name in names
+    )
+    return _table(["launches, waits a step on a GPU", *counts], rows)
+
+
+def of_gpu_peaks(peaks: dict[str, int], table_bytes: int) -> str:
+    rows = ([name, f"{size / 1e9:.2f}", f"{size / table_bytes:.3f}"] for name, size in peaks.items())
+    return _table(["peak on the GPU", "GB", "÷ the table"], rows)
+
+
+def of_targets(targets: list[Target]) -> str:
+    def cells(target: Target) -> list[str]:
+        goal = f"{'at most' if target.at_most else 'at least'} {target.goal:g}"
+        aim = "" if target.aim is None else f"{target.aim:g}"
+        met = "yes" if target.is_met else "**no**"
+        return [target.name, f"{round(target.measured, 3):g}", goal, aim, met, target.where]
+
+    return _table(["", "measured", "target", "aim", "met", "where"], map(cells, targets))

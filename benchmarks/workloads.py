@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import sparsewise as sw
 
 Step = Callable[[Tensor, Tensor], None]  # takes the ids and the upstream gradient
+Contender = Callable[[Any, str], Step]  # takes a workload and a device
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,9 @@ class Workload:
             return torch.randint(self.rows, shape)
         return self._row_of_rank[(self.rows ** torch.rand(shape, dtype=torch.float64)).long() - 1]
 
+    def distinct_rows(self) -> int:
+        return len(self.fresh_ids().unique())
+
     def bytes_to_move(self, distinct: float, moments: int) -> float:
         """Read each used row, write the output, read its gradient, and read and write rows and moments."""
         return 4 * self.width * (distinct + 2 * self.outputs + 2 * (1 + moments) * distinct)
@@ -53,9 +57,17 @@ WORKLOADS = [
     Workload(1_000_000, 128, 16_384, zipf=False),
     Workload(1_000_000, 64, 4_096, zipf=True, bag=20),
 ]
+WIDE = Workload(314_287, 3_000, 1_000, zipf=False)
+GPU_WORKLOADS = [
+    *WORKLOADS,
+    WIDE,
+    Workload(250_000, 768, 65_536, zipf=True),
+    Workload(10_000_000, 128, 1_048_576, zipf=True),
+    Workload(10_000_000, 128, 65_536, zipf=True, bag=20),
+]
 
 
-def _with_optimizer(
+def with_optimizer(
     layers: Any, make: Any, work: Workload, device: str, sparse: bool = True, match_dense: bool = False
 ) -> Step:
     kind = partial(layers.EmbeddingBag, mode="sum") if work.bag > 1 else layers.Embedding
@@ -70,6 +82,30 @@ def _with_optimizer(
         optimizer.step()
 
     return step
+
+
+class Captured:
+    """A contender's step as one CUDA graph, into which each batch's ids are copied. A CPU calls the step itself."""
+
+    def __init__(self, contender: Contender, work: Workload, device: str) -> None:
+        self.ids = work.fresh_ids().to(device)
+        # Kept, because a graph holds only the addresses of the table, its moments and its inputs.
+        self.step = partial(contender(work, device), self.ids, work.upstream.to(device))
+        self.replay: Callable[[], None] = self.step
+        if device == "cuda":
+            side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                for _ in range(3):  # these allocate the state and compile the kernels
+                    self.step()
+            torch.cuda.current_stream().wait_stream(side)
+            with torch.cuda.graph(graph):
+                self.step()
+            self.replay = graph.replay
+
+    def __call__(self, ids: Tensor, upstream: Tensor) -> None:
+        self.ids.copy_(ids)
+        self.replay()
 
 
 def _fbgemm(work: Workload, device: str) -> Step:
@@ -97,12 +133,18 @@ BEHIND_TORCH, ADAM, MATCH_DENSE, ADAGRAD = (
     "match_dense",
     "row-wise sw.Adagrad",
 )
-CONTENDERS: dict[str, Callable[[Workload, str], Step]] = {
-    SPARSE_ADAM: partial(_with_optimizer, nn, torch.optim.SparseAdam),
-    DENSE: partial(_with_optimizer, nn, partial(torch.optim.AdamW, fused=True), sparse=False),
+CONTENDERS: dict[str, Contender] = {
+    SPARSE_ADAM: partial(with_optimizer, nn, torch.optim.SparseAdam),
+    DENSE: partial(with_optimizer, nn, partial(torch.optim.AdamW, fused=True), sparse=False),
     FBGEMM: _fbgemm,
-    BEHIND_TORCH: partial(_with_optimizer, nn, sw.Adam),
-    ADAM: partial(_with_optimizer, sw, sw.Adam),
-    MATCH_DENSE: partial(_with_optimizer, sw, sw.AdamW, match_dense=True),
-    ADAGRAD: partial(_with_optimizer, sw, partial(sw.Adagrad, moments="rowwise")),
+    BEHIND_TORCH: partial(with_optimizer, nn, sw.Adam),
+    ADAM: partial(with_optimizer, sw, sw.Adam),
+    MATCH_DENSE: partial(with_optimizer, sw, sw.AdamW, match_dense=True),
+    ADAGRAD: partial(with_optimizer, sw, partial(sw.Adagrad, moments="rowwise")),
+}
+CAPTURED = "captured sw.Adam"
+capturable = partial(with_optimizer, sw, partial(sw.Adam, capturable=True))
+GPU_CONTENDERS: dict[str, Contender] = {
+    **{name: CONTENDERS[name] for name in (SPARSE_ADAM, DENSE, BEHIND_TORCH, ADAM, MATCH_DENSE)},
+    CAPTURED: partial(Captured, capturable),
 }
