@@ -26,6 +26,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 assert_without_waiting = torch._assert_async
 in_functorch = torch._C._are_functorch_transforms_active
+backward_pass, will_run = torch._C._current_graph_task_id, torch._C._will_engine_execute_node
 no_compiler_inside = torch._disable_dynamo
 subclasses_disabled = torch._C.DisableTorchFunctionSubclass
 check_shapes_across_processes, tensors_in = _verify_param_shape_across_processes, _find_tensors
@@ -108,8 +109,38 @@ def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def count_inputs_of(node: Any) -> int:
+    """How many gradients reach this node in the backward pass that is being traced."""
+    nodes = torch._C._current_graph_task_execution_order()  # type: ignore[attr-defined]
+    return sum(later is node for each in nodes for later, _ in each.next_functions)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def divides_by_scalar(node: Any) -> bool:
+    """Of a division's node. It must not unpack the divisor, which would make a checkpoint recompute."""
+    divisor = getattr(node._raw_saved_other, "data", None)
+    return (
+        not divisor.dim() if isinstance(divisor, Tensor) else divisor is None and not node._saved_other.dim()
+    )
+
+
+def raggedness(jagged: Any) -> dict[str, Any]:
+    """With these options, `nested_tensor_from_jagged` gives other values the same structure."""
+    return {
+        "offsets": jagged.offsets(), "lengths": jagged.lengths(), "jagged_dim": jagged._ragged_idx,
+        "min_seqlen": jagged._maybe_min_seqlen, "max_seqlen": jagged._maybe_max_seqlen,
+    }  # fmt: skip
+
+
+def is_vmapped(tensor: Tensor) -> bool:
+    """Whether it, or its gradient, may get a batch dimension."""
+    functorch = torch._C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) and any(
+        level.key() == functorch.TransformType.Vmap for level in functorch.get_interpreter_stack() or ()
+    )
 
 
 def holds_data(tensor: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +13,14 @@ from sparsewise.nn import lookups
 
 def _sparse_by_default(position: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
     return options if len(arguments) > position else {"sparse": True, **options}
+
+
+UNDER_ADAPTER = "a PEFT adapter copies its sparse=True to a computed table, which takes no sparse gradient"
+
+
+def yield_to_adapter(name: str, layer: Any) -> None:
+    layer.sparse = False
+    warnings.warn(f"{name} is dense from now on: {UNDER_ADAPTER}. It trains as in dense torch.", stacklevel=2)
 
 
 class Embedding(nn.Embedding):
@@ -36,6 +45,12 @@ class Embedding(nn.Embedding):
     @classmethod
     def from_pretrained(cls, embeddings: Tensor, *arguments: Any, **options: Any) -> Any:
         return super().from_pretrained(embeddings, *arguments, **_sparse_by_default(5, arguments, options))
+
+    def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Any:
+        """Only by its name can a layer tell that PEFT has wrapped and frozen it."""
+        if prefix.endswith(".base_layer") and self.sparse and not self.weight.requires_grad:
+            yield_to_adapter(prefix, self)
+        return super().named_modules(memo, prefix, remove_duplicate)
 
     def forward(self, input: Tensor) -> Tensor:
         return lookups.embedding(

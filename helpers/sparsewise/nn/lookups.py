@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,18 +14,28 @@ from sparsewise import _torch
 from sparsewise._torch import never_compiled
 from sparsewise.backends import reference
 from sparsewise.backends.protocol import Bags
-from sparsewise.nn import compiled, eager
+from sparsewise.nn import compiled, eager, flow
 from sparsewise.table.state import table_of
 
 _ID_DTYPES = (torch.int64, torch.int32)
 
 
 def _gather(weight: Tensor, ids: Tensor, padding: int) -> Tensor:
-    return (compiled if torch.compiler.is_compiling() else eager).gather(weight, ids, padding)
+    if torch.compiler.is_compiling():
+        return compiled.gather(weight, ids, padding)
+    return _summable(eager.gather(weight, ids, padding))
+
+
+def _summable(output: Tensor) -> Tensor:
+    if output.dtype is torch.float16 and output.is_cpu and output.requires_grad:
+        flow.sum_in_float32(output.grad_fn)
+    return output
 
 
 def rows(parameter: Tensor, index: Tensor | slice | int | Sequence[int]) -> Tensor:
     """A copy of `parameter[index]` whose gradient is sparse. Plain indexing gives a dense one.
+
+    So does a table computed in a way that takes no sparse gradient, such as a slice or a `cat` of parameters.
 
     >>> vectors = torch.nn.Parameter(torch.zeros(1000, 3))
     >>> rows(vectors, slice(10, 12)).sum().backward()
@@ -41,7 +52,7 @@ def rows(parameter: Tensor, index: Tensor | slice | int | Sequence[int]) -> Tens
             f"rows() takes int64 or int32 ids or a slice, not {ids.dtype}. "
             "Use ids.long(), or mask.nonzero()[:, 0] for a mask."
         )
-    return parameter[ids] if _is_torchs(ids, parameter) else _gather(parameter, ids, -1)
+    return parameter[ids] if _is_torchs(parameter) else _gather(parameter, ids, -1)
 
 
 def as_ids(index: Tensor | slice | int | Sequence[int], table: Tensor) -> Tensor:
@@ -52,14 +63,18 @@ def as_ids(index: Tensor | slice | int | Sequence[int], table: Tensor) -> Tensor
     return ids if ids.numel() else ids.long()
 
 
-def _is_torchs(ids: Tensor, weight: Tensor) -> bool:
-    """Whether torch must see this lookup itself, as it traces, exports or transforms a model."""
+def _is_torchs(weight: Tensor) -> bool:
+    """Whether this lookup is left to torch: it traces, exports or transforms the model, or computed the table."""
     if torch.compiler.is_compiling():
         return _torch.is_exporting()
     if _torch.in_functorch():
         eager.whole(_torch.under_functorch(weight))  # the wrapper hides the table's guard
         return True
-    return torch.jit.is_tracing() or not _torch.holds_data(weight)
+    return torch.jit.is_tracing() or not _torch.holds_data(weight) or _needs_dense(weight)
+
+
+def _needs_dense(weight: Tensor) -> bool:
+    return (node := weight.grad_fn) is not None and not flow.takes_sparse(node)
 
 
 def _padding_row(
@@ -73,7 +88,7 @@ def _padding_row(
         or ids.device != weight.device
         or len(shape) != 2
         or (padding_idx is not None and not -shape[0] <= padding_idx < shape[0])
-        or _is_torchs(ids, weight)
+        or _is_torchs(weight)
     ):
         return None
     if max_norm is not None and ids.numel():  # CUDA cannot renormalise no rows
@@ -100,10 +115,19 @@ def sparse_embedding(
     sparse: bool = False,
 ) -> Tensor | None:
     """`torch.nn.functional.embedding`, or None for a lookup that is left to it."""
-    if not sparse or scale_grad_by_freq:
+    ids = input.values() if input.layout is torch.jagged else input
+    if not sparse or (padding := _padding_row(ids, weight, padding_idx, max_norm, norm_type)) is None:
         return None
-    padding = _padding_row(input, weight, padding_idx, max_norm, norm_type)
-    return None if padding is None else _gather(weight, input, padding)
+    output = _gather(weight, ids, padding)
+    if scale_grad_by_freq and output.requires_grad:
+        ordered, wanted = ids.reshape(-1).sort().values, ids.contiguous()
+        counts = torch.searchsorted(ordered, wanted, right=True) - torch.searchsorted(ordered, wanted)
+        output = output.detach().lerp(
+            output, counts.reciprocal().to(output.dtype)[..., None]
+        )  # the same values
+    if ids is input:
+        return output
+    return torch.nested.nested_tensor_from_jagged(output, **_torch.raggedness(input))
 
 
 def sparse_embedding_bag(
@@ -127,7 +151,7 @@ def sparse_embedding_bag(
     compiling = torch.compiler.is_compiling()
     bags = None if compiling else _bags(input, weight, offsets, mode, per_sample_weights, include_last_offset)
     if bags is not None and (pooled := eager.pool(weight, input, padding, bags)) is not None:
-        return pooled
+        return _summable(pooled)
     # torch pools a small table of just this batch's rows, with any option.
     ids = input.reshape(-1)
     if compiling or not ids.is_cpu:  # counting the distinct ids would be another wait
@@ -167,13 +191,28 @@ def _bags(
     return Bags(offsets if has_last_offset else F.pad(offsets, (0, 1), value=count), scales, mode == "mean")
 
 
+def _torch_can_be_sparse(input: Tensor, weight: Tensor, options: dict[str, Any]) -> bool:
+    is_bag = "mode" in options
+    if options.get("scale_grad_by_freq") or options.get("mode") == "max" or (input.is_nested and not is_bag):
+        return False
+    return torch.compiler.is_compiling() or not (_torch.is_vmapped(weight) or _needs_dense(weight))
+
+
 def _either(ours: Callable[..., Tensor | None], torchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """What is left to torch gets a dense gradient where its backward pass would fail on a sparse one."""
+    names = tuple(inspect.signature(ours).parameters)
+
     def lookup(*arguments: Any, **options: Any) -> Tensor:
         if torch.compiler.is_compiling():
             output = ours(*arguments, **options)
         else:  # or a guarded table would be asked about each look at its shape
             output = _torch.unguarded(ours, (), arguments, options)
-        return torchs(*arguments, **options) if output is None else output
+        if output is not None:
+            return output
+        options = {**dict(zip(names, arguments, strict=False)), **options}
+        ids, weight = options.pop("input"), options.pop("weight")
+        sparse = options.pop("sparse", False) and _torch_can_be_sparse(ids, weight, options)
+        return torchs(ids, weight, sparse=sparse, **options)
 
     return lookup
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
 
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from sparsewise.nn import layers
 
 LOOKUP_LAYERS = (nn.Embedding, nn.EmbeddingBag)
+_sparsified: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 def holders(model: nn.Module) -> defaultdict[Tensor, list[nn.Module]]:
@@ -58,9 +60,12 @@ def sparsify(model: nn.Module) -> Sparsified:
     >>> changed, changed.skipped
     (['words'], {'tags': "torch has no sparse gradient for mode='max'; sparsewise.EmbeddingBag has"})
     """
-    held, changed = holders(model), Sparsified()
+    held, changed, adapted = holders(model), Sparsified(), _under_adapters(model)
+    _sparsified[id(model)] = model
     for name, layer in model.named_modules():
-        if isinstance(layer, LOOKUP_LAYERS) and not layer.sparse:
+        if layer in adapted.values():
+            layer.sparse, changed.skipped[name] = False, layers.UNDER_ADAPTER
+        elif isinstance(layer, LOOKUP_LAYERS) and not layer.sparse:
             weight = layer._parameters.get("weight")
             if weight is None:
                 changed.skipped[name] = "its weight is computed from other parameters"
@@ -72,10 +77,27 @@ def sparsify(model: nn.Module) -> Sparsified:
     return changed
 
 
+def _under_adapters(model: nn.Module) -> dict[str, nn.Module]:
+    return {
+        name: layer
+        for name, module in model.named_modules()
+        if hasattr(type(module), "get_base_layer")
+        and isinstance(layer := module.get_base_layer(), nn.Embedding)
+    }
+
+
+def notice_adapters() -> None:
+    """PEFT wraps torch's layer without calling it, so look again when an optimizer is built for the adapters."""
+    for model in list(_sparsified.values()):
+        for name, layer in _under_adapters(model).items():
+            if layer.sparse:
+                layers.yield_to_adapter(name, layer)
+
+
 def _obstacle(module: nn.Module, weight: Tensor) -> str | None:
     if not looks_up(module, weight):
         return f"its weight is tied to a {type(module).__name__}, which makes the gradient dense"
-    if module.scale_grad_by_freq:
+    if module.scale_grad_by_freq and not isinstance(module, layers.Embedding):
         return "torch has no sparse gradient for scale_grad_by_freq=True"
     if getattr(module, "mode", None) == "max" and not isinstance(module, layers.EmbeddingBag):
         return "torch has no sparse gradient for mode='max'; sparsewise.EmbeddingBag has"

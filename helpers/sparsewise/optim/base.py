@@ -20,7 +20,7 @@ from sparsewise.grad.clipping import clip_grad_norm_
 from sparsewise.grad.ownership import Owner, coalesce_grads_
 from sparsewise.match_dense import views
 from sparsewise.match_dense.guard import guard
-from sparsewise.nn.sparsify import holders, looks_up
+from sparsewise.nn.sparsify import holders, looks_up, notice_adapters
 from sparsewise.optim import checkpoint, dcp, options, rows
 from sparsewise.optim.rules import Group, Rule
 from sparsewise.optim.steps import DenseStep, RowStep, take_over
@@ -28,6 +28,7 @@ from sparsewise.table import moments
 from sparsewise.table.state import Table, table_of
 
 _STEPS_BEFORE_UNUSED = 20
+_WAS_MATCHED = "_sparsewise_matched"  # on the parameter itself: initialising it may replace its memory
 
 
 class SparseOptimizer(torch.optim.Optimizer):
@@ -39,6 +40,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         options.check_values(defaults, self.rule)
         self._start()
         super().__init__(params, defaults)
+        notice_adapters()
 
     def _start(self) -> None:
         self._tables: dict[Tensor, Table] = {}
@@ -141,6 +143,8 @@ class SparseOptimizer(torch.optim.Optimizer):
                 "This optimizer's state is from a run with match_dense. Call optimizer.match_dense(model) "
                 "before stepping on, or the tables would train differently from here."
             )
+        if not self._steps_taken:
+            self._check_first_step()
         steps, given = self._plan(), vars(self)
         scale, max_norm = given.get("grad_scale"), self.param_groups[0]["max_grad_norm"]
         if scale is not None or max_norm is not None:
@@ -155,6 +159,25 @@ class SparseOptimizer(torch.optim.Optimizer):
         self._steps_taken += 1
         if self._steps_taken == _STEPS_BEFORE_UNUSED:
             self._warn_of_unused_tables()
+
+    def _check_first_step(self) -> None:
+        trained = {parameter: group for _, parameter, group in self._each() if parameter.requires_grad}
+        if (meta := [each for each in trained if each.is_meta]) and all(each.grad is None for each in meta):
+            raise RuntimeError(
+                "This optimizer holds parameters on the meta device, which have no values to train. "
+                "Build it after to_empty() or load_state_dict(assign=True) has replaced them."
+            )
+        gradients = {each: each.grad for each in trained if each.grad is not None and each.dim() > 1}
+        largest = max(gradients, key=lambda each: each.numel(), default=None)
+        if largest is not None and trained[largest]["moments"] == "rowwise":
+            table = self._tables.get(largest)
+            if not gradients[largest].is_sparse and (table is None or table.trainable is None):
+                warnings.warn(
+                    f"The largest parameter, of shape {tuple(largest.shape)}, gets full moments in spite of "
+                    "moments='rowwise', because its gradient is dense. If it is a table, it needs sparse=True and "
+                    "must not be tied to an output layer; sparsewise.diagnose tells which.",
+                    stacklevel=2,
+                )
 
     def _unprime(self) -> None:
         if self._is_primed:
@@ -199,7 +222,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         owner.connect()
         if self._matches_dense:
             views.count_passes(parameter, table)
-        elif not table.state and _torch.marks(parameter).pop("was matched", False):
+        elif not table.state and vars(parameter).pop(_WAS_MATCHED, False) and parameter.grad.is_sparse:  # type: ignore[union-attr]
             warnings.warn(
                 f"A table of shape {tuple(parameter.shape)} was under match_dense, but this optimizer is not, so "
                 "its rows now train lazily. If it was rebuilt from the first, call its match_dense(model) too.",
@@ -257,7 +280,8 @@ class SparseOptimizer(torch.optim.Optimizer):
                 take_over(parameter, table)
                 table.locked(table.attach, parameter)
                 guard(parameter)
-            _torch.marks(parameter)["was matched"] = True
+        for _, parameter, _ in self._each():  # any of them may get a sparse gradient later
+            vars(parameter)[_WAS_MATCHED] = True
         self._matches_dense = self._has_model = True
 
     @never_compiled

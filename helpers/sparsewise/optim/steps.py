@@ -155,7 +155,7 @@ class DenseStep:
                 )
             if "square" in rule.keys:  # torch's SGD makes its own buffer and counts no steps
                 step = (
-                    state["step"] if "step" in state else torch.zeros((), dtype=torch.float32, device="cpu")
+                    state["step"] if "step" in state else torch.tensor(0.0, dtype=torch.float32, device="cpu")
                 )
                 new = {"step": step.to(parameter.device, torch.float32) if group.get("fused") else step.cpu()}
                 fill = moments.initial(parameter, group.get("initial_accumulator_value", 0.0))
