@@ -17,6 +17,7 @@ from sparsewise.diagnosis.catalogue import CATALOGUE, CHAPTERS
 
 ROOT = Path(__file__).parents[2]
 TABLE, HEAD = "table.weight", ("head.weight", "head.bias")
+NOTES = {"lazy-updates", "whole-read"}
 CASES = []
 
 
@@ -432,6 +433,112 @@ def clipping(faulty, clip):
     return script(model, stock_pair(model), after_backward=lambda: clip(model.parameters(), 0.1))
 
 
+LOGGERS = {
+    "histc": torch.histc,
+    "mean": torch.mean,
+    "max": lambda gradient: gradient.abs().max(),
+    "view": lambda gradient: gradient.view(-1),
+    "numpy": lambda gradient: gradient.numpy(),
+    "contiguous": lambda gradient: gradient.contiguous(),  # torch's message does not say "sparse"
+    "stack": lambda gradient: nn.utils.parameters_to_vector([gradient]),
+}
+
+
+@expect(
+    ("sparse-operation", TABLE),
+    variants=[{"name": name, "hooked": hooked} for name in LOGGERS for hooked in (False, True)],
+)
+def gradient_logger(faulty, name, hooked):
+    model = Net()
+
+    def log(gradient):
+        LOGGERS[name](gradient if faulty else gradient.to_dense())
+
+    if hooked:
+        model.table.weight.register_hook(log)
+    return script(model, stock_pair(model), after_backward=lambda: hooked or log(model.table.weight.grad))
+
+
+COMPUTED = {
+    "permute": lambda weight: weight.permute(1, 0),
+    "slice": lambda weight: weight[1:],
+    "index_copy": lambda weight: weight.index_copy(
+        0, torch.tensor([0]), torch.ones(1, 4)
+    ),  # no "sparse" either
+}
+
+
+@expect(("sparse-backward", "weight"), variants=[{"name": name} for name in COMPUTED])
+def lookup_in_a_computed_table(faulty, name):
+    table = nn.Embedding(5, 4)
+    look_up = (lambda weight, ids: F.embedding(ids, weight, sparse=True)) if faulty else sw.rows
+    return script(
+        table, sw.SGD(table.parameters()), lambda: look_up(COMPUTED[name](table.weight), batch(4)).sum()
+    )
+
+
+@expect(("sparse-backward", TABLE), says="Half")
+def two_lookups_in_float16(faulty):
+    model = Net(layer=nn.Embedding if faulty else sw.Embedding).half()
+    return script(model, sw.SGD(model.parameters(), momentum=0.9), lambda: model(batch()) + model(batch()))
+
+
+@expect(("compiler-crash", TABLE))
+def two_lookups_under_inductor(faulty):
+    model = Net(layer=nn.Embedding if faulty else sw.Embedding)
+    model.head.requires_grad_(False)
+    torch.compiler.reset()
+    both = torch.compile(lambda ids: (model.table(ids), model.table(ids)))
+    return script(model, sw.SGD(model.parameters()), lambda: torch.mul(*both(batch())).sum())
+
+
+def without_row_1(gradient):
+    if not gradient.is_sparse:
+        return gradient.index_fill(0, torch.tensor([1]), 0)
+    return gradient * (torch.arange(len(gradient)) != 1)[:, None]
+
+
+@expect(
+    ("masked-rows-move", TABLE),
+    says="weight decay: 1.",
+    variants=[{"how": how} for how in ("dense", "dense, by hand", "lazy", "matched")],
+)
+def row_frozen_by_masking_its_gradient(faulty, how):
+    model = Net(sparse="dense" not in how)
+    weight, make = model.table.weight, optim.Adam if faulty and "dense" in how else sw.Adam
+    optimizer, by_hand = make(model.parameters()), []
+    if how == "matched":
+        optimizer.match_dense(model)
+    mask = lambda: by_hand and weight.grad[1].zero_()  # noqa: E731
+    arguments = script(model, optimizer, lambda: model(torch.tensor([1, 2])), after_backward=mask)
+    arguments[2]()
+    by_hand.append(True) if "hand" in how else weight.register_hook(without_row_1)
+    if not faulty:
+        optimizer.train_rows(weight, torch.arange(50) != 1)
+    return arguments
+
+
+@expect(("outgrown-state", TABLE), variants=[{"moments": kind} for kind in ("full", "touched", "rowwise")])
+def table_pruned_in_place(faulty, moments):
+    model, optimizer, step = script(model := Net(rows=60), sw.Adam(model.parameters(), moments=moments))
+    step()
+    model.table.weight.data = model.table.weight.data[10:].clone()
+    if not faulty:
+        optimizer.resize(model.table.weight, model.table.weight, keep=slice(10, 60))
+    return model, optimizer, step
+
+
+@expect(
+    ("meta-parameter", *(f"Adam.param_groups[0]['params'][{place}]" for place in range(3))),
+    variants=[{"home": optim}, {"home": sw}],
+)
+def optimizer_built_on_the_meta_device(faulty, home):
+    model = Net(sparse=False).to("meta")
+    early = home.Adam(model.parameters())
+    model.load_state_dict(Net().state_dict(), assign=True)
+    return script(model, early if faulty else home.Adam(model.parameters()))
+
+
 @pytest.mark.parametrize(("build", "variant", "expected", "says"), CASES)
 def test_the_fault_is_named_and_nothing_changes(build, variant, expected, says):
     torch.manual_seed(0)
@@ -450,8 +557,40 @@ def test_the_healthy_twin_is_clean(build, variant, expected, says):
     assert not report, report
 
 
+def test_the_wording_of_an_error_on_cuda():
+    """The meta device lacks these kernels as CUDA does, and torch says so in the same words."""
+    model = Net()
+    elsewhere = torch.zeros(3, 3).to_sparse().to("meta")
+    arguments = script(model, stock_pair(model), after_backward=lambda: elsewhere.histc())
+    (finding,) = sw.diagnose(*arguments)
+    assert finding.code == "sparse-operation" and "'SparseMeta' backend" in finding.cause
+
+
+def raise_our_own(gradient):
+    raise RuntimeError("this sparse gradient is not to my taste")
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize(
+    ("mistake", "error"),
+    [
+        (raise_our_own, RuntimeError),
+        (lambda gradient: gradient.shape + 1, TypeError),
+        (lambda gradient: torch.ones(2) @ torch.ones(3), RuntimeError),
+    ],
+)
+def test_an_error_that_is_not_about_the_layout_is_raised(mistake, error, hooked):
+    model = Net()
+    if hooked:
+        model.table.weight.register_hook(mistake)
+    with pytest.raises(error):
+        sw.diagnose(
+            *script(model, stock_pair(model), after_backward=lambda: mistake(model.table.weight.grad))
+        )
+
+
 def test_every_finding_has_a_case_a_line_in_the_docs_and_a_chapter():
-    assert {code for case in CASES for code, _ in case.values[2]} == set(CATALOGUE) - {"lazy-updates"}
+    assert {code for case in CASES for code, _ in case.values[2]} == set(CATALOGUE) - NOTES
     lines = (ROOT / "docs/diagnose.md").read_text(encoding="utf-8").splitlines()
     assert sorted(line.split("`")[1] for line in lines if line.startswith("| `")) == sorted(CATALOGUE)
     assert [name for name in CHAPTERS.values() if not (ROOT / f"notebooks/{name}.ipynb").exists()] == []

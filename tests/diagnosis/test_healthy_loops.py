@@ -147,7 +147,7 @@ def test_a_loss_with_its_own_parameter_a_mask_of_minus_inf_and_a_guarded_log():
     assert_clean(*script(model, sw.Adam([*model.parameters(), temperature]), loss))
 
 
-def test_asking_a_lagging_table_about_itself_is_no_stale_read():
+def test_asking_a_lagging_table_about_itself_is_no_fault():
     model = Net()
     optimizer, weight = sw.AdamW(model.parameters()), model.table.weight
     optimizer.match_dense(model)
@@ -171,6 +171,21 @@ def test_one_upstream_buffer_refilled_for_every_step():
         optimizer.step()
 
     assert_clean(model, optimizer, step)
+
+
+def test_a_masked_row_that_stays_and_gradients_that_cancel():
+    model = Net()
+    model.table.weight.register_hook(lambda gradient: gradient * (torch.arange(50) != 1)[:, None])
+    assert_clean(*script(model, optim.SGD(model.parameters()), lambda: model(torch.tensor([1, 2]))))
+    model, ids = Net(), torch.tensor([[1, 2], [1, 3]])
+    loss = lambda: model.head(model.table(ids[0]) - model.table(ids[1])).sum()  # noqa: E731
+    assert_clean(*script(model, sw.AdamW(model.parameters()), loss))
+
+
+def test_two_lookups_under_a_compiler_that_can_add_their_gradients():
+    model = Net()
+    both = torch.compile(lambda ids: model(ids) + model(ids + 1), backend="eager")
+    assert_clean(*script(model, sw.Adam(model.parameters()), lambda: both(batch(49))), calls=4)
 
 
 def test_a_compiled_model_is_watched_without_compiling():

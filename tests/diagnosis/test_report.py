@@ -1,7 +1,9 @@
 """What `diagnose` takes and what it gives."""
 
+import itertools
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -76,11 +78,31 @@ def test_lazy_updates_get_a_note_and_are_no_finding(make, options, matched, lazy
     assert (NAME in page.text) == ("09_lazy_is_not_dense" in str(report)) == lazy
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("every", [1, 3, None])
+def test_a_whole_read_on_every_step_gets_a_note_and_diagnose_causes_no_warning(every, dtype):
+    model, calls = Net().to(dtype), itertools.count()
+    optimizer = sw.AdamW(model.parameters())
+    optimizer.match_dense(model)
+    log = lambda: every and next(calls) % every == 0 and model.table.weight.norm()  # noqa: E731
+    arguments = script(model, optimizer, after_backward=log)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for _ in range(6 if every != 1 else 1):
+            notes = sw.diagnose(*arguments, steps=8).notes
+            arguments[2]()
+    assert [(note.code, note.parameter) for note in notes] == [("whole-read", "table.weight")] * (every == 1)
+    if every == 1:
+        assert f"{__file__}:{log.__code__.co_firstlineno}" in notes[0].cause and "50 rows" in notes[0].cause
+        with pytest.warns(UserWarning, match="uses all of a table"):  # the run's own warning is still to come
+            for _ in range(5):
+                arguments[2]()
+
+
 @pytest.mark.parametrize(
     ("change", "error", "words"),
     [
         ({"model": [torch.ones(1)]}, TypeError, "Pass the model itself"),
-        ({"model": nn.LazyLinear(2)}, ValueError, "Run one forward pass"),
         ({"optimizer": []}, TypeError, "list of optimizers"),
         ({"optimizer": torch.optim.Adam}, TypeError, "list of optimizers"),
         ({"step": None}, TypeError, "without calling it"),

@@ -22,6 +22,12 @@ def matched(model, make=sw.AdamW, **options):
     return optimizer
 
 
+def partly_frozen(model):
+    optimizer = matched(model, moments="touched")
+    optimizer.train_rows(model.table.weight, slice(100, 300))
+    return optimizer
+
+
 OPTIMIZERS = {
     "lazy": lambda model: sw.AdamW(model.parameters()),
     "touched": lambda model: sw.AdamW(model.parameters(), moments="touched"),
@@ -29,6 +35,7 @@ OPTIMIZERS = {
     "match_dense": matched,
     "match_dense, touched": lambda model: matched(model, moments="touched"),
     "match_dense, SGD": lambda model: matched(model, sw.SGD, momentum=0.9, weight_decay=0.1),
+    "match_dense, train_rows": partly_frozen,
     "combined": lambda model: sw.combine(*stock_pair(model)),
     "sparse momentum": lambda model: optim.SGD(model.parameters(), lr=torch.tensor(0.01), momentum=0.9),
 }
@@ -94,6 +101,52 @@ def test_an_unknown_error_propagates_and_leaves_no_trace(kind, at, steps_first, 
         sw.diagnose(run.model, run.optimizer, failing)
     assert caught.value is error
     assert run.train(20 - at).result() == expected
+
+
+@pytest.mark.parametrize("kind", ["match_dense", "match_dense, train_rows", "rowwise"])
+def test_on_the_triton_backend(triton, kind):
+    def train(diagnosed):
+        torch.manual_seed(0)
+        model, optimizer, step = script(model := Net(layer=sw.Embedding, rows=300), OPTIMIZERS[kind](model))
+        scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        for number in range(3):
+            if diagnosed and number == 2:
+                assert not sw.diagnose(model, optimizer, lambda: (step(), scheduler.step()), steps=2)
+            step()
+            scheduler.step()
+        return [each.tolist() for each in model.parameters()]
+
+    assert train(True) == train(False)
+
+
+def test_a_step_that_starts_match_dense_and_freezes_rows():
+    expected, run = Run("lazy").train(9).result(), Run("lazy").train(4)
+
+    def step():
+        run.optimizer.match_dense(run.model)
+        run.optimizer.train_rows(run.model.table.weight, [1, 2])
+        run.step()
+
+    sw.diagnose(run.model, run.optimizer, step)
+    assert type(run.model.table.weight) is nn.Parameter and not vars(run.model.table.weight)
+    assert run.train(5).result() == expected
+
+
+@pytest.mark.parametrize("make", [sw.AdamW, matched, optim.SGD])
+def test_a_lazy_layer_is_lazy_again(make):
+    def train(diagnosed):
+        torch.manual_seed(0)
+        model = Net()
+        model.head = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
+        arguments = script(model, make(model if make is matched else model.parameters()))
+        if diagnosed:
+            assert not sw.diagnose(*arguments)
+            assert type(model.head[0]) is nn.LazyLinear and model.head[0].has_uninitialized_params()
+        for _ in range(3):
+            arguments[2]()
+        return bits(model.state_dict())
+
+    assert train(True) == train(False)
 
 
 def test_right_after_loading_a_match_dense_checkpoint():

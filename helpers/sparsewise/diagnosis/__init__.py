@@ -50,11 +50,11 @@ def diagnose(
             "so pass whole numbers with 2 <= steps <= max_calls."
         )
     training = Training(model, optimizer)
-    if outgrown := list(checks.outgrown_state(training)):  # torch could write past the end of such state
-        return Report([*outgrown, *checks.before_running(training)])
+    if unfit := list(checks.unfit_to_run(training)):
+        return Report([*unfit, *checks.before_running(training)])
 
     with restoring(training) as snapshot:
-        found, failure = list(checks.before_running(training)), []
+        found, failure = checks.before_running(training), []
         with Watch(training, snapshot) as watch:
             try:
                 while watch.calls < max_calls and not watch.has_seen(steps):
@@ -63,4 +63,7 @@ def diagnose(
                 if not (failure := errors.explain(error, watch)):
                     raise
         found += checks.after_running(watch, failure)
-    return Report([*failure, *found, *watch.findings], watch.calls, watch.notes)
+        if watch.risky_to_compile and not failure:
+            watch.calls += 1
+            failure = errors.when_compiled(step, watch)
+    return Report([*failure, *found, *watch.findings], watch.calls, [*watch.notes, *watch.whole_reads()])

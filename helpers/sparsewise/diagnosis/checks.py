@@ -6,29 +6,42 @@ from collections.abc import Iterator
 
 import torch
 
+from sparsewise._torch import never_compiled
 from sparsewise.diagnosis.report import Finding
 from sparsewise.diagnosis.trail import is_finite
 from sparsewise.diagnosis.training import Training, parameters_of
+from sparsewise.diagnosis.updates import listed
 from sparsewise.diagnosis.watch import Watch
+from sparsewise.nn.eager import whole
 
 _OPTIONS = ("weight_decay", "momentum", "betas", "eps", "amsgrad", "nesterov")
 _ONE_PER_ROW = ("slots", "exp_avg", "exp_avg_sq", "sum", "square_avg", "momentum_buffer")
 
 
-def outgrown_state(training: Training) -> Iterator[Finding]:
+def unfit_to_run(training: Training) -> Iterator[Finding]:
+    """torch could write past the end of state that is too small, and there is nothing to watch on the meta device."""
     for optimizer in training.optimizers:
         for parameter in parameters_of(optimizer):
+            if parameter.is_meta and parameter.requires_grad:
+                yield training.finding("meta-parameter", parameter, optimizer)
             state = optimizer.state.get(parameter, {})
             kept = next((state[key] for key in _ONE_PER_ROW if state.get(key) is not None), None)
             if not (isinstance(kept, torch.Tensor) and kept.dim() and training.lookup_layers(parameter)):
                 continue
-            if kept.shape[1:] in ((), parameter.shape[1:]) and len(kept) < len(parameter):
+            if kept.shape[1:] in ((), parameter.shape[1:]) and len(kept) != len(parameter):
                 yield training.finding(
                     "outgrown-state", parameter, optimizer, rows=len(parameter), kept=len(kept)
                 )
 
 
-def before_running(training: Training) -> Iterator[Finding]:
+@never_compiled  # so its reads do not count as the user's
+def before_running(training: Training) -> list[Finding]:
+    for parameter in training.with_values():
+        whole(parameter)
+    return list(_in_the_set_up(training))
+
+
+def _in_the_set_up(training: Training) -> Iterator[Finding]:
     for optimizer in training.optimizers:
         for number, group in enumerate(optimizer.param_groups):
             if not group["params"]:
@@ -40,7 +53,7 @@ def before_running(training: Training) -> Iterator[Finding]:
                     yield training.finding(
                         "ignored-option", parameter, optimizer, group=number, options=options
                     )
-    for parameter in training.names:
+    for parameter in training.with_values():
         if not is_finite(parameter):
             rows = torch.atleast_1d(parameter.detach())
             # Outside a table, -inf is how a mask or a forbidden transition is written.
@@ -48,9 +61,8 @@ def before_running(training: Training) -> Iterator[Finding]:
                 ~rows.isfinite() if training.lookup_layers(parameter) else rows.isnan() | (rows == torch.inf)
             )
             if len(ids := bad.reshape(len(rows), -1).any(1).nonzero()[:, 0]):
-                first = ", ".join(map(str, ids[:5].tolist())) + ", ..." * (len(ids) > 5)
                 yield training.finding(
-                    "nan-rows", parameter, count=f"{len(ids):,}", rows=f"{len(rows):,}", first=first
+                    "nan-rows", parameter, count=f"{len(ids):,}", rows=f"{len(rows):,}", first=listed(ids)
                 )
 
 
@@ -80,13 +92,19 @@ def after_running(watch: Watch, failure: list[Finding]) -> Iterator[Finding]:
         refused = nothing_to_check and all(parameter.grad is None for parameter in parameters)
         if refused and not trainable:
             yield from (training.finding("all-frozen", parameter, optimizer) for parameter in parameters)
+        lazy = filter(torch.nn.parameter.is_lazy, parameters)
+        yield from (training.finding("no-gradient", parameter) for parameter in lazy)
         for parameter in (trail.parameter for trail in trainable if not trail.reached):
             if any(_is_copy(leaf, parameter) for leaf in watch.strangers if leaf not in training.names):
                 yield training.finding("reads-a-copy", parameter)
             elif parameter in training.in_model:
                 yield training.finding("no-gradient", parameter)
             else:
-                alike = [training.names[new] for new in orphans if new.shape[1:] == parameter.shape[1:]]
+                alike = [
+                    training.names[new]
+                    for new in orphans
+                    if new in trails and new.shape[1:] == parameter.shape[1:]
+                ]
                 successor = f" It seems to have been replaced by {alike[0]}." if len(alike) == 1 else ""
                 yield training.finding(
                     "stale-parameter", parameter, optimizer, shape=tuple(parameter.shape), successor=successor

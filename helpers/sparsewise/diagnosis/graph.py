@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from sparsewise.nn.flow import takes_sparse
+
 Node = Any  # torch.autograd.graph.Node, with the private fields that each kind has
 
 COPIES = ("ToCopy", "Clone")
@@ -23,14 +25,21 @@ def gives_sparse(node: Node) -> bool:
     return ours or getattr(node, "_saved_sparse", False) or getattr(node, "_saved_sparse_grad", False)
 
 
-def nodes_behind(losses: Iterable[Tensor]) -> set[Node]:
+def nodes_from(roots: Iterable[Node]) -> set[Node]:
     seen: set[Node] = set()
-    waiting = [loss.grad_fn for loss in losses]
+    waiting = list(roots)
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return seen
+
+
+def behind_blocked_lookups(nodes: Iterable[Node]) -> set[Tensor]:
+    """The leaves of tables that were computed in a way that takes no sparse gradient, yet are given one."""
+    tables = [node.next_functions[0][0] for node in nodes if gives_sparse(node)]
+    blocked = [node for node in tables if not takes_sparse(node)]
+    return set(readers(nodes_from(blocked)))
 
 
 def readers(nodes: Iterable[Node]) -> dict[Tensor, list[Node]]:

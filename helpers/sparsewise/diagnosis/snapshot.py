@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import operator
 import random
 import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
 from sparsewise import _torch
+from sparsewise._torch import never_compiled
 from sparsewise.diagnosis.training import Training, parameters_of
 from sparsewise.nn.eager import whole
 
@@ -39,6 +41,7 @@ class Snapshot:
         self._kept: dict[int, object] = {}  # holds the objects, so that no id is used again
         self._kept_bytes: set[tuple[torch.device, int, int]] = set()
 
+    @never_compiled  # so its reads do not count as the user's
     def keep(self, root: object) -> None:
         waiting = [root]
         while waiting:
@@ -50,6 +53,8 @@ class Snapshot:
     def _keep_one(self, thing: Any) -> list[object]:
         """Returns the objects inside it."""
         later = self.undo.callback
+        if isinstance(thing, Tensor | nn.Module):  # a lazy one changes class at its first call
+            later(_reclass, thing, type(thing))
         if isinstance(thing, Tensor):
             return self._keep_tensor(thing)
         if isinstance(thing, dict):
@@ -73,9 +78,10 @@ class Snapshot:
         return []
 
     def _keep_tensor(self, tensor: Tensor) -> list[object]:
-        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        if tensor.is_meta:
             return []
         data = tensor.data
+        is_plain = False
         if data.is_sparse:
             indices, values = data._indices().data, data._values().data
             self._keep_bytes(indices)
@@ -83,12 +89,14 @@ class Snapshot:
             data = _torch.sparse_tensor(indices, values, data.shape, data.is_coalesced())
         elif type(data) is Tensor and data.layout == torch.strided and not data.is_nested:
             self._keep_bytes(data)
+            is_plain = not (data.is_conj() or data.is_neg() or data.is_quantized)
         else:
             self.undo.callback(data.copy_, data.clone())
         if not tensor.is_leaf or tensor.is_inference():
             return []
-        self.undo.callback(_rebind, tensor, data, tensor.grad, tensor.requires_grad)
-        return [tensor.grad]
+        view = _viewer(data) if is_plain else lambda: data
+        self.undo.callback(_rebind, tensor, view, tensor.grad, tensor.requires_grad)
+        return [tensor.grad, vars(tensor)]
 
     def _keep_bytes(self, tensor: Tensor) -> None:
         if not tensor.numel():
@@ -103,7 +111,7 @@ class Snapshot:
         memory = torch.empty(0, dtype=torch.uint8, device=tensor.device)
         memory.set_(tensor.untyped_storage(), start, (length,))  # type: ignore[call-overload]
         if length < _LARGE_BYTES:
-            self.undo.callback(_write_back, memory, memory.to("cpu", copy=True))
+            self.undo.callback(_write_back, _viewer(memory), memory.to("cpu", copy=True))
             return
         try:
             file = self.undo.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -115,22 +123,36 @@ class Snapshot:
                 f"diagnose could not save a tensor of {length / 1e6:,.0f} MB to a temporary file ({error}), "
                 "so it has stopped. Set TMPDIR to a folder with room for the weights and the optimizer's state."
             ) from error
-        self.undo.callback(_read_back, memory, file)
+        self.undo.callback(_read_back, _viewer(memory), file)
 
 
-def _write_back(memory: Tensor, saved: Tensor) -> None:
-    saved = saved.to(memory.device)
+def _viewer(tensor: Tensor) -> Callable[[], Tensor]:
+    """Holds its memory but no tensor on it, which `match_dense` would search the heap for at each step."""
+    dtype, device = tensor.dtype, tensor.device
+    place: Any = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    return lambda: torch.empty(0, dtype=dtype, device=device).set_(*place)
+
+
+def _write_back(view: Callable[[], Tensor], saved: Tensor) -> None:
+    saved = saved.to((memory := view()).device)
     if not torch.equal(memory, saved):  # memory that did not change may be read-only
         memory.copy_(saved)
 
 
-def _read_back(memory: Tensor, file: IO[bytes]) -> None:
+def _read_back(view: Callable[[], Tensor], file: IO[bytes]) -> None:
     file.seek(0)
-    for piece in memory.split(_PIECE_BYTES):
-        _write_back(piece, torch.frombuffer(bytearray(file.read(len(piece))), dtype=torch.uint8))
+    for piece in view().split(_PIECE_BYTES):
+        _write_back(piece.detach, torch.frombuffer(bytearray(file.read(len(piece))), dtype=torch.uint8))
 
 
-def _rebind(tensor: Tensor, data: Tensor, gradient: Tensor | None, requires_grad: bool) -> None:
+def _reclass(thing: object, kind: type) -> None:
+    if type(thing) is not kind:
+        thing.__class__ = kind
+
+
+@never_compiled
+def _rebind(tensor: Tensor, view: Callable[[], Tensor], gradient: Tensor | None, requires_grad: bool) -> None:
+    data = view()
     if tensor.grad is not gradient:
         if gradient is not None and gradient.shape != tensor.shape:
             # Left over from before the table grew; torch takes it only while the shapes agree.
@@ -159,17 +181,21 @@ def _refill(container: Any, saved: list[Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(saved)
 
 
-def _show(parameters: list[Tensor]) -> None:
-    """A table that is current is plain memory, to record and to put back."""
+@never_compiled
+def _show(parameters: list[Tensor]) -> list[dict[str, Any]]:
+    """A table that is current is plain memory, to record and to put back. Returns what is noted on that memory."""
     for parameter in parameters:
         whole(parameter)
+    return [_torch.marks(parameter) for parameter in parameters]
 
 
 def _alive(*kinds: type) -> list[Any]:
     """The step is a black box, so what it may use is found through the garbage collector."""
+    wanted = list(kinds)
+    for kind in wanted:
+        wanted += type.__subclasses__(kind)
     everything = gc.get_objects()
-    wanted = {kind for kind in set(map(type, everything)) if any(base in kinds for base in kind.__mro__)}
-    return [thing for thing in everything if type(thing) in wanted]
+    return list(itertools.compress(everything, map(set(wanted).__contains__, map(type, everything))))
 
 
 @contextlib.contextmanager
@@ -180,8 +206,7 @@ def restoring(training: Training) -> Iterator[Snapshot]:
     model = training.model
     with contextlib.ExitStack() as undo:
         snapshot = Snapshot(undo)
-        _show(list(training.names))
-        snapshot.keep([_torch.marks(parameter.data) for parameter in training.names])
+        snapshot.keep(_show(list(training.names)))
         snapshot.keep([model, *training.names, *model.buffers(), *training.given, *training.optimizers])
         for thing in alive:
             trains = getattr(thing, "optimizer", None) if isinstance(thing, LRScheduler) else thing
@@ -190,7 +215,8 @@ def restoring(training: Training) -> Iterator[Snapshot]:
                 for parameter in parameters_of(trains)  # type: ignore[arg-type]
             ):
                 snapshot.keep(thing)
-        snapshot.keep(torch.default_generator)
+        # By name, since the collector lists nothing that `gc.freeze()` has hidden.
+        snapshot.keep([torch.default_generator, random._inst, np.random.mtrand._rand])
         if torch.cuda.is_initialized():
             undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         if any(parameter.is_mps for parameter in training.names):

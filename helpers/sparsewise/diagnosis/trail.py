@@ -29,6 +29,14 @@ def is_finite(tensor: Tensor) -> bool:
     return bool(numbers.amin().isfinite() and numbers.amax().isfinite())
 
 
+def nonzero_rows(gradient: Tensor) -> Tensor:
+    if gradient.is_sparse:
+        gradient = gradient.detach().coalesce()
+        return gradient._indices()[0][nonzero_rows(gradient._values())].unique()
+    flat = gradient.detach().reshape(len(gradient), gradient.shape[1:].numel())
+    return torch.cat([piece.any(1) for piece in flat.split(1 << 14)]).nonzero()[:, 0]
+
+
 def _overlap(first: Tensor, second: Tensor) -> bool:
     """Slices of one buffer, as after `torch.cat`, lie side by side or interleaved but start apart."""
     return first.device == second.device and first.numel() > 0 and first.data_ptr() == second.data_ptr()
@@ -39,8 +47,8 @@ def _differs(now: Tensor, before: Tensor) -> bool:
 
 
 class Trail:
-    def __init__(self, parameter: Tensor) -> None:
-        self.parameter = parameter
+    def __init__(self, parameter: Tensor, in_lookup_layer: bool) -> None:
+        self.parameter, self.in_lookup_layer = parameter, in_lookup_layer
         self.reached = self.ever_filled = self.ever_applied = False
         self.backward_pass = 0  # the last one that reached it
         self.readers: set[tuple[str, bool]] = set()  # the operations in that pass, and whether each is sparse
@@ -51,14 +59,21 @@ class Trail:
         self.used = False  # unscaled or stepped on
         self.applied_by: object = None  # the optimizer that stepped on it since the last arrival
         self.faults: set[str] = set()  # they count only if this gradient is used, not cleared
+        self.pushed: list[Tensor] = []  # a table's rows that had a gradient before any hook saw it
         self._arrived: tuple[Tensor, Tensor, Tensor, Tensor] | None = None
 
-    def before_arrival(self, everyone: Iterable[Trail]) -> None:
+    def is_sparse(self) -> bool:
+        gradient = self.parameter.grad
+        return any(sparse for _, sparse in self.readers) or (gradient is not None and gradient.is_sparse)
+
+    def before_arrival(self, gradient: Tensor | None, everyone: Iterable[Trail]) -> None:
         self.reached = True
         if is_empty(self.parameter.grad):
             self._restart()
         else:
             self.look_for_tampering(everyone)
+        if gradient is not None and (gradient.sparse_dim() > 0 or self.in_lookup_layer):
+            self.pushed.append(nonzero_rows(gradient))
 
     def after_arrival(self, backward_pass: int, everyone: Iterable[Trail]) -> None:
         gradient = self.parameter.grad

@@ -36,12 +36,6 @@ class Training:
                 "Call diagnose(model, optimizer, step)."
             )
         self.in_model: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-        for parameter, name in self.in_model.items():
-            if nn.parameter.is_lazy(parameter) or parameter.is_meta:
-                raise ValueError(
-                    f"{name} has no values yet, so it could not be restored. Run one forward pass first, "
-                    "or move the model off the meta device."
-                )
         self.names = dict(self.in_model)
         self.optimizers: list[Optimizer] = []
         for each in self.given:
@@ -62,6 +56,10 @@ class Training:
         earlier = self.optimizers[: self.optimizers.index(optimizer)]
         namesakes = sum(type(other).__name__ == name for other in earlier)
         return f"{name}#{namesakes + 1}" if namesakes else name
+
+    def with_values(self) -> list[Tensor]:
+        """A lazy module's parameters have none before its first call."""
+        return [each for each in self.names if not (nn.parameter.is_lazy(each) or each.is_meta)]
 
     def lookup_layers(self, parameter: Tensor) -> list[nn.Module]:
         return [module for module in self.holders.get(parameter, []) if looks_up(module, parameter)]

@@ -11,17 +11,20 @@ from types import FrameType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from sparsewise import _torch
 from sparsewise.diagnosis import graph, layouts
 from sparsewise.diagnosis.report import Finding
 from sparsewise.diagnosis.snapshot import Snapshot
 from sparsewise.diagnosis.trail import Trail, is_empty, numbers_in
 from sparsewise.diagnosis.training import Training, parameters_of, parts_of
 from sparsewise.diagnosis.updates import Update, is_lazy
+from sparsewise.table.state import table_of
 
 _GROWTH = 10  # stored rows per row of the table
 
@@ -46,6 +49,8 @@ class _Calls(TorchFunctionMode):
             self.watch.before_backward([args[0]] if isinstance(args[0], Tensor) else args[0])
         elif func is torch._amp_foreach_non_finite_check_and_unscale_:
             self.watch.before_unscale(args[0])
+        elif func in (F.embedding, F.embedding_bag) and kwargs.get("sparse"):
+            self.watch.before_torchs_lookup(args[1])
         return func(*args, **kwargs)
 
 
@@ -57,6 +62,8 @@ class Watch(contextlib.ExitStack):
         self.notes: list[Finding] = []
         self.trails: dict[Tensor, Trail] = {}
         self.strangers: set[Tensor] = set()  # leaves in the loss that are neither the model's nor trained
+        self.blocked: set[Tensor] = set()  # leaves that the last backward pass could not reach
+        self.risky_to_compile: list[Tensor] = []
         self.calls = self.backward_passes = 0
         self.steps: Counter[Optimizer] = Counter()
         self.skips: Counter[Optimizer] = Counter()
@@ -68,12 +75,16 @@ class Watch(contextlib.ExitStack):
         self._stepped_bare: defaultdict[Optimizer, set[int]] = defaultdict(set)
         self._copies: dict[graph.Node, int] = {}  # how often its parameter had been stepped when first seen
         self._times_stepped: Counter[Tensor] = Counter()
+        self._compiled: dict[
+            Tensor, bool
+        ] = {}  # tables that torch looks up in compiled code; with fullgraph?
+        self._read_at: defaultdict[Tensor, list[tuple[str, int] | None]] = defaultdict(list)  # for each step
 
     def __enter__(self) -> Watch:
         self.enter_context(torch.compiler.set_stance("force_eager"))  # a compiled graph hides its operations
         self.enter_context(register_optimizer_step_pre_hook(self._before_step))
         self.enter_context(register_optimizer_step_post_hook(self._after_step))
-        for parameter in self.training.names:
+        for parameter in self.training.with_values():
             if parameter.is_leaf:
                 parameter.grad = None  # what is left from earlier training is not this step's doing
         return self
@@ -100,14 +111,19 @@ class Watch(contextlib.ExitStack):
         self._judge_scaling(finished=True)
 
     def _follow_gradients(self) -> None:
-        for parameter in self.training.names:
+        for parameter in self.training.with_values():
             if parameter.requires_grad and parameter.is_leaf and parameter not in self.trails:
-                trail = self.trails[parameter] = Trail(parameter)
+                trail = self.trails[parameter] = Trail(
+                    parameter, bool(self.training.lookup_layers(parameter))
+                )
                 self.enter_context(parameter.register_hook(partial(self._before_arrival, trail)))
+                hooks = parameter._backward_hooks or {}
+                for key in list(hooks)[:-1]:  # ours goes first, to see the gradient as it was computed
+                    hooks[key] = hooks.pop(key)
                 self.enter_context(parameter.register_post_accumulate_grad_hook(self._after_arrival))
 
     def _before_arrival(self, trail: Trail, gradient: Tensor) -> None:
-        trail.before_arrival(self.trails.values())
+        trail.before_arrival(gradient, self.trails.values())
 
     def _after_arrival(self, parameter: Tensor) -> None:
         trail = self.trails[parameter]
@@ -117,7 +133,8 @@ class Watch(contextlib.ExitStack):
     def before_backward(self, losses: Any) -> None:
         self.backward_passes += 1
         self._follow_gradients()
-        nodes = graph.nodes_behind(loss for loss in losses if isinstance(loss, Tensor))
+        nodes = graph.nodes_from(loss.grad_fn for loss in losses if isinstance(loss, Tensor))
+        self.blocked = graph.behind_blocked_lookups(nodes)
         if any(map(graph.is_log_of_sigmoid, nodes)):
             self.note("log-sigmoid")
         for parameter, readers in graph.readers(nodes).items():
@@ -129,8 +146,20 @@ class Watch(contextlib.ExitStack):
                 self.trails[parameter].readers = {
                     (graph.operation(n), graph.gives_sparse(n)) for n in readers
                 }
+                if parameter in self._compiled and (len(readers) > 1 or self._compiled[parameter]):
+                    self.risky_to_compile.append(parameter)
             else:
                 self.strangers.add(parameter)
+
+    def before_torchs_lookup(self, weight: Tensor) -> None:
+        for caller in (
+            frame.f_locals.get("self") for frame in _callers() if "_dynamo" in frame.f_code.co_filename
+        ):
+            if (
+                type(caller).__name__ == "OptimizeContext"
+                and _torch.unguarded(table_of, (), (weight,)) is None
+            ):
+                self._compiled[weight] = getattr(caller, "fullgraph", False)
 
     def before_unscale(self, tensors: list[Tensor]) -> None:
         addresses = {numbers_in(tensor).data_ptr() for tensor in tensors}
@@ -185,9 +214,7 @@ class Watch(contextlib.ExitStack):
                 for trail in filter(None, map(self.trails.get, group["params"])):
                     if trail.parameter.grad is not None:
                         self._apply(trail, optimizer)
-                        self._updates.append(
-                            Update(self.training, optimizer, trail.parameter, group.get("lr"))
-                        )
+                        self._updates.append(Update(self.training, optimizer, trail, group.get("lr")))
                         self._stepped_on[optimizer].add(trail.backward_pass)
                         if not checked:
                             self._stepped_bare[optimizer].add(trail.backward_pass)
@@ -197,6 +224,9 @@ class Watch(contextlib.ExitStack):
         parameter, gradient = trail.parameter, trail.parameter.grad
         self._use(trail)
         self._times_stepped[parameter] += 1
+        if (table := _torch.unguarded(table_of, (), (parameter,))) is not None:
+            self._read_at[parameter].append(table.read_whole_at)
+            table.warned = True  # until it is restored: the report has a note instead
         if gradient is None or is_empty(gradient):
             return
         if trail.applied_by not in (None, optimizer) and trail.parts:
@@ -208,6 +238,14 @@ class Watch(contextlib.ExitStack):
             stored, rows = gradient._nnz(), gradient.shape[: gradient.sparse_dim()].numel()
             if stored > _GROWTH * rows:
                 self.note("gradient-grows", parameter, parts=trail.parts, stored=stored, rows=rows)
+
+    def whole_reads(self) -> Iterator[Finding]:
+        for parameter, (_, *places) in self._read_at.items():  # the first step follows someone else's code
+            if places and all(places) and (place := places[-1]):
+                where, rows = f"{place[0]}:{place[1]}", len(parameter)
+                yield self.training.finding(
+                    "whole-read", parameter, where=where, rows=rows, mb=parameter.nbytes / 1e6
+                )
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         if optimizer is self.stepping:

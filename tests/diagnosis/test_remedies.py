@@ -1,0 +1,299 @@
+"""Each piece of code in each remedy, pasted as printed into a program that has the fault."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from diagnosis_scripts import Net
+
+from sparsewise.diagnosis.catalogue import CATALOGUE
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Parameter group", "ignore:Anomaly Detection", "ignore:Error detected"
+)
+
+PROGRAM = """
+import torch
+import sparsewise as sw
+device, ids, kept, scaler = "cpu", torch.tensor([[1, 2], [2, 3]]), torch.arange(30), None
+checkpoint = Net().state_dict()
+model = Net(); table = model.table; weight = table.weight
+pair = lambda: [torch.optim.SparseAdam(model.table.parameters()), torch.optim.Adam(model.head.parameters())]
+{model}
+{optimizer}
+{setup}
+def each():
+    return optimizer if isinstance(optimizer, list) else [optimizer]
+def step():
+    {clear}
+    {forward}
+    {backward}
+    gradient = table.weight.grad
+    {between}
+    {update}
+{later}
+"""
+SOUND = {
+    **dict.fromkeys(("model", "setup", "between", "later"), "pass"),
+    "optimizer": "optimizer = optimizers = pair()",
+    "clear": "model.zero_grad()",
+    "forward": "loss = model(ids)",
+    "backward": "(scaler.scale(loss) if scaler else loss).backward()",
+    "update": "[scaler.step(one) if scaler else one.step() for one in each()]; scaler and scaler.update()",
+}
+
+
+def using(optimizer, options=""):
+    return {"optimizer": f"optimizer = {optimizer}(model.parameters(), {options})"}
+
+
+SGD, OURS = using("torch.optim.SGD"), using("sw.Adam")
+SCALED = {"setup": "scaler = torch.amp.GradScaler('cpu', 8.0)"}
+FROZEN = {**SCALED, "model": "table.requires_grad_(False)"}
+IN_HALF = "with torch.autocast(device, torch.float16): loss = model(ids)"
+BARE = {**SCALED, "update": "scaler.step(optimizers[1]); optimizers[0].step(); scaler.update()"}
+DAMAGED = {"model": "weight.data[40] = torch.nan"}
+REPLACED = {**OURS, "later": "step(); old = weight; table.weight = torch.nn.Parameter(torch.randn(60, 4))"}
+PRUNED = {**OURS, "later": "step(); old = weight; table.weight = torch.nn.Parameter(old.data[kept])"}
+GROWN_IN_PLACE = {**OURS, "later": "step(); weight.data = torch.randn(60, 4)"}
+PRUNED_IN_PLACE = {**OURS, "later": "step(); weight.data = weight.data[kept]"}
+TRANSPOSED = "loss = model.head(torch.nn.functional.embedding(ids, weight.T.T, sparse=table.sparse)).sum()"
+PENALTY = "loss = model(ids) + {}.square().sum()"
+BIG = "model.table = table = torch.nn.Embedding(20_000, 4)"
+
+# Where a piece of code goes: in place of a part of the program, or with "+" after it.
+NEW, AFTER_MODEL, LATER = {"optimizer": "{}"}, {"+model": "{}"}, {"+later": "{}"}
+JOIN = {"+optimizer": "{}"}
+SPLIT = {"optimizer": "{}; optimizer = [torch.optim.SparseAdam(sparse), torch.optim.Adam(dense)]"}
+
+# code: (the fault, then where each piece of its remedy goes, or that and a fault of its own)
+CASES = {
+    "sparse-refused": (using("torch.optim.Adam"), NEW, SPLIT, {"optimizer": "optimizers = pair(); {}"}),
+    "dense-refused": (using("torch.optim.SparseAdam"), NEW, SPLIT),
+    "sparse-operation": ({"between": "gradient.histc()"}, *[{"between": "{}.histc()"}] * 2),
+    "sparse-backward": (
+        {**SGD, "forward": TRANSPOSED},
+        {
+            "model": "table.sparse = False",
+            "forward": "weight = table.weight.T.T; loss = model.head({}).sum()",
+        },
+        "tests/integrations/test_peft.py",
+        AFTER_MODEL,
+    ),
+    "sparse-unscale": (
+        {
+            **SGD,
+            **SCALED,
+            "between": "torch._amp_foreach_non_finite_check_and_unscale_([gradient], torch.zeros(1), torch.ones(1))",
+        },
+        {"between": "{}"},
+    ),
+    "shared-gradient": (
+        {
+            **SCALED,
+            "model": "model.other = torch.nn.Embedding(50, 4, sparse=True)",
+            "optimizer": "optimizer = optimizers = [torch.optim.SGD(model.parameters())]",
+            "forward": "loss = model.head(table(ids) + model.other(ids)).square().sum()",
+        },
+        NEW,
+        JOIN,
+    ),
+    "ignored-option": ({"setup": "optimizers[0].param_groups[0]['weight_decay'] = 0.1"}, JOIN),
+    "no-inf-checks": (FROZEN, JOIN),
+    "empty-group": (
+        {
+            "optimizer": "given = model.parameters(); list(given); optimizer = torch.optim.SGD([dict(params=given)])"
+        },
+        {"optimizer": "given = {}; list(given); optimizer = torch.optim.SGD([dict(params=given)])"},
+    ),
+    "all-frozen": (FROZEN, AFTER_MODEL),
+    "no-gradient": ({"forward": "loss = model.head(table(ids).detach()).sum()"}, AFTER_MODEL),
+    "no-backward": ({"backward": "pass"}, {"backward": "{}"}),
+    "gradient-cleared": (
+        {**SGD, "clear": "pass", "between": "optimizer.zero_grad()"},
+        {"clear": "{}", "between": ""},
+    ),
+    "split-overflow": (
+        {
+            "model": "weight.data.fill_(100); model.head.weight.data.fill_(0.01)",
+            "setup": "scaler = torch.amp.GradScaler('cpu', 1024.0)",
+            "forward": IN_HALF,
+        },
+        NEW,
+        JOIN,
+    ),
+    "unchecked-step": (BARE, {"update": "for optimizer in optimizers: {}\n    scaler.update()"}),
+    "log-sigmoid": (
+        {"forward": "x = model(ids); loss = -x.sigmoid().log()"},
+        {"forward": "x = model(ids); loss = -{}"},
+    ),
+    "nan-rows": (DAMAGED, LATER),
+    "nan-update": (
+        {**BARE, "setup": "scaler = torch.amp.GradScaler('cpu', 2.0**24)", "forward": IN_HALF},
+        {"update": "{}; scaler.update()", **OURS},
+        {
+            "forward": "loss = (0 * model(ids)).sqrt()",
+            "later": "with pytest.raises(RuntimeError, match='returned nan'), {}: step()\n"
+            "def step(): model.zero_grad(); model(ids).backward(); [one.step() for one in each()]",
+        },
+    ),
+    "nan-scores": (
+        {
+            **DAMAGED,
+            "between": "from sklearn.metrics import roc_auc_score as auc; auc([0, 1], weight.data[40, :2])",
+        },
+        LATER,
+    ),
+    "always-skipped": (
+        {**SCALED, "model": "weight.data.fill_(1e5)", "forward": IN_HALF},
+        {"setup": "", "forward": "with {}: loss = model(ids)"},
+    ),
+    "out-of-memory": (
+        {  # asks for more than any machine has, in place of a dense gradient that does not fit
+            **SGD,
+            "model": "table.sparse = False",
+            "between": "gradient.is_sparse or torch.empty(2**60, dtype=torch.uint8)",
+        },
+        AFTER_MODEL,
+        {"model": "", **NEW},
+        {"model": "", "setup": "rows, width = weight.shape; assert 'touched' in str({})"},
+    ),
+    "mostly-zero-gradient": (
+        {**SGD, "model": BIG, "forward": "loss = model.head(table.weight[ids]).sum()"},
+        {"forward": "loss = model.head({}).sum()"},
+        {**AFTER_MODEL, "forward": SOUND["forward"], "between": "assert gradient.is_sparse"},
+        {**NEW, "forward": "loss = model.head(sw.rows(table.weight, ids)).sum()"},
+    ),
+    "reads-a-copy": (
+        {
+            **SGD,
+            "setup": "once = weight.double()",
+            "forward": "loss = model.head(once[ids].float()).sum()",
+            "model": "table.sparse = False",
+        },
+        {"optimizer": "table.double(); {}"},
+    ),
+    "missing-zero-grad": ({**SGD, "clear": "pass"}, {"clear": "{}"}),
+    "momentum-grows": (using("torch.optim.SGD", "momentum=0.9"), NEW),
+    "gradient-grows": (
+        {"backward": "for _ in range(20): model(torch.randint(50, (99,))).backward()"},
+        {"+backward": "{}"},
+        NEW,
+    ),
+    "ids-overwritten": ({"between": "ids.copy_(ids.flip(0))"}, {"forward": "loss = model({})"}, NEW, JOIN),
+    "updates-rounded-away": (
+        {
+            "model": "table.bfloat16().weight.data.fill_(1)",
+            "forward": "loss = model.head(table(ids).float()).sum()",
+        },
+        AFTER_MODEL,
+        NEW,
+    ),
+    "fp16-moments": (
+        {"model": "table.half()", "forward": "loss = 1e-4 * model.head(table(ids).float()).sum()"},
+        AFTER_MODEL,
+        NEW,
+    ),
+    "fp16-with-scaler": (
+        {**SCALED, "model": "table.half()", "forward": "loss = model.head(table(ids).float()).sum()"},
+        AFTER_MODEL,
+        {**NEW, "setup": ""},
+    ),
+    "dense-gradient": (
+        {**SGD, "forward": PENALTY.format("weight")},
+        {"forward": PENALTY},
+        {**NEW, "forward": SOUND["forward"]},
+        AFTER_MODEL,
+    ),
+    "not-in-optimizer": (
+        {"optimizer": "optimizer = pair()[1]"},
+        NEW,
+        (LATER, REPLACED),
+        AFTER_MODEL,
+    ),
+    "stale-parameter": (REPLACED, LATER, (LATER, PRUNED)),
+    "outgrown-state": (GROWN_IN_PLACE, LATER, (LATER, PRUNED_IN_PLACE)),
+    "stepped-twice": ({"optimizer": "optimizer = [pair()[0], torch.optim.SGD(model.parameters())]"}, SPLIT),
+    "never-steps": ({**SGD, "update": "pass"}, {"update": "{}"}),
+    "meta-parameter": (
+        {**SGD, "model": "model.to('meta')"},
+        {"+model": "{}; model.load_state_dict(checkpoint)"},
+        {"setup": "model.load_state_dict(checkpoint, assign=True); {}"},
+    ),
+    "masked-rows-move": (
+        {
+            "setup": "kept = torch.arange(50) != 2",
+            "later": "step(); weight.register_hook(lambda gradient: gradient * kept[:, None])",
+        },
+        {**NEW, "+later": "optimizer.train_rows(weight, kept)"},
+        {**OURS, **LATER},
+    ),
+    "lazy-updates": ({}, {**NEW, "setup": "optimizer.match_dense(model)"}, {**OURS, "setup": "{}"}),
+    "whole-read": (
+        {**OURS, "setup": "optimizer.match_dense(model)", "between": "weight[ids].norm()"},
+        {"between": "{}.norm()"},
+    ),
+    "match-dense-missing": (
+        {
+            **OURS,
+            "setup": "(first := sw.Adam((other := Net()).parameters())).match_dense(other)",
+            "later": "optimizer.load_state_dict(first.state_dict())",
+        },
+        LATER,
+    ),
+    "sparse-clipping": (
+        {"between": "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)"},
+        *[{"between": "{}"}] * 2,
+        {**NEW, "between": ""},
+    ),
+    "compiler-crash": (
+        {
+            "setup": "torch.compiler.reset(); both = torch.compile(lambda ids: (model.table(ids), model.table(ids)))",
+            "forward": "loss = model.head(torch.mul(*both(ids))).sum()",
+        },
+        AFTER_MODEL,
+    ),
+}
+
+
+def pieces(remedy):
+    return re.findall(r"`(.+?)`", remedy)
+
+
+def diagnosed(parts):
+    names = {"Net": Net, "pytest": pytest}
+    exec(PROGRAM.format(**parts), names)
+    return names, names["sw"].diagnose(names["model"], names["optimizer"], names["step"])
+
+
+@pytest.mark.parametrize(
+    ("code", "number"), [(code, number) for code in CASES for number in range(len(CASES[code]) - 1)]
+)
+def test_the_remedy_mends_the_program(code, number):
+    fault, places = CASES[code][0], CASES[code][1 + number]
+    if isinstance(places, tuple):
+        places, fault = places
+    parts = SOUND | fault
+    _, report = diagnosed(parts)
+    piece = pieces(next(each.remedy for each in [*report, *report.notes] if each.code == code))[number]
+    if isinstance(places, str):  # it needs another package
+        assert f"`{piece}`" in (Path(__file__).parents[2] / places).read_text(encoding="utf-8")
+        return
+    for part, line in places.items():
+        name, pasted = part.lstrip("+"), line.replace("{}", piece)
+        parts[name] = f"{parts[name]}; {pasted}" if part != name else pasted
+    names, report = diagnosed(parts)
+    assert not report and code not in {note.code for note in report.notes}, report
+    before = torch.cat([each.detach().flatten() for each in names["model"].parameters()])
+    for _ in range(report.calls):
+        names["step"]()
+    after = torch.cat([each.detach().flatten() for each in names["model"].parameters()])
+    assert after.isfinite().all() and not torch.equal(after, before)
+
+
+def test_every_remedy_has_code_and_every_piece_is_run():
+    assert CASES.keys() == CATALOGUE.keys()
+    for code, (_, _, remedy) in CATALOGUE.items():
+        assert len(pieces(remedy)) == len(CASES[code]) - 1 > 0, code
+        assert "sparsewise." not in remedy  # a name that `import sparsewise as sw` does not bind
