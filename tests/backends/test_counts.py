@@ -73,7 +73,7 @@ STEPS = {
     "3 tables": (partial(collection, 3), 14),
     "26 tables": (partial(collection, 26), 14),
     "26 tables of bags": (partial(collection, 26, "sum"), 15),
-    "26 tables by name": (partial(collection_by_name, 26), 141),
+    "26 tables by name": (partial(collection_by_name, 26), 17),
 }
 
 
