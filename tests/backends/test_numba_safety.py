@@ -1,5 +1,6 @@
 """The fused kernels write through raw pointers, so they must do by hand what torch does for free."""
 
+import errno
 import os
 import platform
 import shutil
@@ -15,6 +16,7 @@ from torch import nn
 import sparsewise as sw
 from library_tools import ROWS, WIDTH, assert_identical, batches, make_model, snapshot, train
 from sparsewise.backends.numba import buffers, threads
+from sparsewise.backends.numba.jit import cached
 
 STEP = """
 import torch, sparsewise as sw
@@ -245,3 +247,19 @@ def test_a_cuda_step_does_not_wait_for_the_device(moments):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not torch.equal(model[0].weight, before)
+
+
+def test_it_runs_with_numbas_compiler_turned_off():
+    script = STEP + "optimizer.match_dense(table); step(); step(); print(sw.backends.backend_name('cpu'))"
+    assert python(script, NUMBA_DISABLE_JIT="1").strip() == "torch"
+
+
+def test_a_full_disk_under_the_cache_is_no_error(monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def double(number):
+        return 2 * number
+
+    monkeypatch.setattr("numba.core.caching.IndexDataCacheFile.save", full)
+    assert cached(double)(2) == 4

@@ -107,7 +107,14 @@ def with_a_bad_row_map():
     return saved
 
 
+def without(key):
+    del (saved := checkpoint_of())["state"][0][key]
+    return saved
+
+
 REFUSED = {
+    "lacks 'exp_avg_sq'": lambda: without("exp_avg_sq"),
+    "lacks 'step'": lambda: without("step"),
     "format version 99.*Upgrade": lambda: checkpoint_of(format=99),
     r"shape \(12, 5\).*\(13, 5\).*resize": lambda: checkpoint_of(rows=13),
     r"'exp_avg' has shape \(14, 5\)": lambda: checkpoint_of(torch.optim.Adam, rows=14, sparse=False),

@@ -22,7 +22,7 @@ class Towers(nn.Module):
         self.tags = layers.EmbeddingBag(ROWS, 4, mode="mean", padding_idx=1, sparse=True)
         self.fields = sw.EmbeddingCollection({"a": ROWS, "b": ROWS, "c": ROWS}, 4)
         self.bias = nn.Parameter(torch.randn(ROWS))
-        self.head, self.tied = nn.Linear(4, 1), tied
+        self.mix, self.head, self.tied = nn.Linear(4, 4), nn.Linear(4, 1), tied
 
     def forward(self, ids):
         self.words(ids.flip(0))
@@ -30,6 +30,7 @@ class Towers(nn.Module):
             self.words(ids) * self.words(ids[:1]) + sw.rows(self.words.weight, ids // 2) + self.fields(ids)
         )
         hidden = hidden.mean(1) + self.tags(ids) + self.tags(ids.flatten(), torch.arange(len(ids)) * 2)
+        hidden = hidden + self.mix(hidden)  # Inductor rewrites this gradient, on the way to the tables
         scores = self.head(hidden) + sw.rows(self.bias, ids)
         return scores.square().mean() + ((hidden @ self.words.weight.T).sin().mean() if self.tied else 0)
 
@@ -44,7 +45,7 @@ def trained(options=None, match=True, **model_options):
     with torch._dynamo.config.patch(recompile_limit=2):  # a bare table is guarded only after its first step
         for step, ids in enumerate(torch.randint(ROWS, (6, 2, 3))):
             optimizer.zero_grad()
-            run(ids).backward()
+            run(ids.clone()).backward()
             optimizer.step()
             if step == 3:
                 model.state_dict()
@@ -113,9 +114,8 @@ def test_compiled_under_wrap_it_gives_the_mean_gradient(ranks):
         model = Towers()
         optimizer = sw.AdamW(model.parameters())
         optimizer.match_dense(model)
-        sw.distributed.wrap(torch.compile(model, fullgraph=True, backend="aot_eager"))(
-            batches[rank]
-        ).backward()
+        wrapped = sw.distributed.wrap(torch.compile(model, fullgraph=True, backend="aot_eager"))
+        wrapped(batches[rank]).backward()
         return [parameter.grad.to_dense() for parameter in model.parameters()]
 
     model = Towers()

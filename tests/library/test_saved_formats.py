@@ -3,6 +3,10 @@
 To add the file of a new format, run this file as a script.
 """
 
+import importlib
+import io
+import operator
+import pickle
 from pathlib import Path
 
 import pytest
@@ -58,6 +62,43 @@ def test_it_loads_whole_and_trains_on_as_the_run_that_saved_it(version, name):
     assert_holds(optimizer.state_dict(), state)
     train(model, optimizer, DATA[5:])
     torch.testing.assert_close(model.state_dict(), final)
+
+
+PICKLES = torch.load(FOLDER / "pickles_1.pt", weights_only=True)
+
+
+@pytest.mark.parametrize("name", PICKLES)
+def test_a_model_and_optimizer_pickled_by_release_0_1_train_on(name):
+    file, weights, final = PICKLES[name]
+    loaded = torch.load(io.BytesIO(file.numpy().tobytes()), weights_only=False)
+    for model, optimizer in (
+        pickle.loads(pickle.dumps([*map(loaded.get, ("model", "optimizer"))])),
+        map(loaded.get, ("model", "optimizer")),
+    ):
+        torch.testing.assert_close(model.state_dict(), weights)
+        if "match_dense" in name:
+            optimizer.match_dense(model)
+        train(model, optimizer, DATA[5:])
+        torch.testing.assert_close(model.state_dict(), final)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "layers.EmbeddingBag",
+        "lookups.rows",
+        "clipping.clip_grad_norm_",
+        "gradients.coalesce_grads_",
+        "tables.Sparsified",
+        "memory.Footprint",
+        "kernels.torch_only",
+        "optim.optimizers.AdamW",
+        "optim.combine.Combined",
+    ],
+)
+def test_the_modules_of_release_0_1_still_import(name):
+    module, _, member = f"sparsewise.{name}".rpartition(".")
+    assert getattr(importlib.import_module(module), member) is operator.attrgetter(name)(sw)
 
 
 if __name__ == "__main__":

@@ -129,31 +129,33 @@ def _writes(
 
 
 def _apply(f: Coefficients, weight: Tensor, gradient: Tensor, moments: Moments) -> Tensor:
+    """In as few operators as it can, since each is a launch."""
     g = gradient if f.sign == 1 else -gradient
     if f.l2:
         g = g.add(weight, alpha=f.l2)
+    if f.shrink != 1:
+        weight.mul_(f.shrink)
     direction = g
     if "mean" in moments:
         mean = moments["mean"].mul_(f.mean_keep).add_(g, alpha=f.mean_gain)
         if f.mean_share:
             direction = g.add(mean, alpha=f.mean_share) if f.gradient_share else mean
-    square = None
     if "square" in moments:
         square = moments["square"].mul_(f.square_keep).addcmul_(g, g, value=f.square_gain)
     elif "row_square" in moments:
         square = moments["row_square"].mul_(f.square_keep)
         square.add_(g.square().mean(1, keepdim=True), alpha=f.square_gain)
-    if square is not None:
-        if "peak" in moments:
-            square = torch.maximum(moments["peak"], square, out=moments["peak"])
-        if f.centered:
-            square = square.addcmul(mean, mean, value=-1)
-        direction = direction / square.sqrt().mul_(f.root_scale).add_(f.eps)
-    if "velocity" in moments:
-        direction = moments["velocity"].mul_(f.velocity_keep).add_(direction)
-    if f.shrink != 1:
-        weight.mul_(f.shrink)
-    return weight.sub_(direction, alpha=f.lr)
+    else:
+        return weight.sub_(direction, alpha=f.lr)
+    if "peak" in moments:
+        square = torch.maximum(moments["peak"], square, out=moments["peak"])
+    if f.centered:
+        square = square.addcmul(mean, mean, value=-1)
+    root = square.sqrt().add_(f.eps / f.root_scale)
+    if "velocity" not in moments:
+        return weight.addcdiv_(direction, root, value=-f.lr / f.root_scale)
+    velocity = moments["velocity"].mul_(f.velocity_keep).addcdiv_(direction, root, value=1 / f.root_scale)
+    return weight.sub_(velocity, alpha=f.lr)
 
 
 def _read(table: Arrays, rows: Tensor) -> tuple[Tensor, Moments]:

@@ -7,9 +7,11 @@ numbers finds the whole table current.
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, ClassVar
 
@@ -18,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sparsewise import _torch
+from sparsewise.grad.ownership import Hook
 from sparsewise.nn import compiled, lookups
 from sparsewise.nn.eager import whole
 from sparsewise.table.state import table_of
@@ -65,6 +68,9 @@ class Guarded:
         if _is_blind(func, args):
             return _torch.unguarded(func, (), args, kwargs)
         return _use(func, args, kwargs)
+
+    def __repr__(self: Any) -> str:
+        return repr(self.detach().as_subclass(self.plain).requires_grad_(self.requires_grad))
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         whole(self)
@@ -122,7 +128,9 @@ def _use(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = _torch.unguarded(func, (), args, kwargs)
     if type(result) is Tensor and (table := table_of(result)) is not None and table in tables:
         table.views = [*(view for view in table.views if view() is not None), weakref.ref(result)]
-    if func is Tensor.detach and any(frame.f_code is nn.Parameter.__new__.__code__ for frame in _callers(6)):
+    if func is Tensor.detach and any(
+        frame.f_code is nn.Parameter.__new__.__code__ for frame in itertools.islice(_callers(), 6)
+    ):
         unguard(args[0])  # Parameter(table) wants `detach` to keep the class; the next step guards it again
         return nn.Parameter(result)
     return result
@@ -134,16 +142,17 @@ def _show(tensor: Any) -> Any:
         table.threaded |= threading.get_ident() != table.stepping_thread and not _torch.in_backward()
         table.read_whole_at = table.read_whole_at or users_line()
         whole(tensor)
-    if not isinstance(tensor, nn.Parameter) or (table is not None and table.optimizer() is None):
-        unguard(tensor)  # a view is guarded again by the next step, if it lives that long
+    if not isinstance(tensor, nn.Parameter) or Hook.on(tensor) is None:
+        unguard(tensor)  # no optimizer holds it; a view is guarded again by the next step
     return table
 
 
-def _callers(most: int = 1000) -> list[FrameType]:
-    frames = [sys._getframe(1)]
-    while len(frames) < most and (frame := frames[-1].f_back):
-        frames.append(frame)
-    return frames
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while (
+        frame := frame and frame.f_back
+    ):  # not the asker's own, which would hold itself and its views in a cycle
+        yield frame
 
 
 def users_line() -> tuple[str, int]:
@@ -151,5 +160,5 @@ def users_line() -> tuple[str, int]:
     for frame in _callers():
         package = frame.f_globals.get("__name__", "").split(".")
         if package[0] not in ("torch", "sparsewise", "copy") or package[1:2] == ["course"]:
-            break
-    return frame.f_code.co_filename, frame.f_lineno
+            return frame.f_code.co_filename, frame.f_lineno
+    return "torch", 0  # a thread of autograd's

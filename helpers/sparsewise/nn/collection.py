@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsewise import _torch
 from sparsewise.backends.protocol import out_of_range
 from sparsewise.nn import lookups
 from sparsewise.nn.layers import Embedding
@@ -104,14 +105,16 @@ class EmbeddingCollection(Embedding):
 
     def table(self, name: str) -> Tensor:
         """That table's rows, as a view of the parameter."""
-        return self.weight[self._start(name) : self.starts[name] + self.sizes[name]]
+        return self.weight[self.starts[self._known(name)] : self.starts[name] + self.sizes[name]]
 
-    def _start(self, name: str) -> int:
+    def _known(self, name: str) -> str:
         if name not in self.starts:
             raise KeyError(f"There is no table {name!r}. Choose from {', '.join(map(repr, self.sizes))}.")
-        return self.starts[name]
+        return name
 
     def forward(self, input: Tensor | Mapping[str, Ids]) -> Any:
+        if self._spans.device != self.weight.device:  # the weight was assigned
+            self._place_spans()
         try:
             return self._stacked(input) if isinstance(input, Tensor) else self._named(input)
         except IndexError:
@@ -133,8 +136,6 @@ class EmbeddingCollection(Embedding):
                 f"Got ids of shape {tuple(ids.shape)}. Pass [batch, {len(self.sizes)}{', bag' if self.mode else ''}], "
                 "with the tables in their order, or a dict."
             )
-        if self._spans.device != ids.device:  # the weight was assigned, or loaded elsewhere
-            self._place_spans()
         if self.mode is None:
             return super().forward(_shifted(ids, *self._spans))
         shifted = _shifted(ids, *self._spans[:, :, None])
@@ -144,7 +145,8 @@ class EmbeddingCollection(Embedding):
         return lookups.embedding_bag(ids, self.weight, offsets, mode=self.mode, sparse=self.sparse)
 
     def _named(self, named: Mapping[str, Ids]) -> dict[str, Tensor]:
-        flat, offsets, shapes, before = [], [], [], 0
+        flat, spans, offsets, firsts, shapes, before = [], [], [], [], [], 0
+        columns = dict(zip(self.sizes, self._spans.split(1, 1), strict=True))
         for name, given in named.items():
             ids, starts = (given, None) if isinstance(given, Tensor) else given
             if ids.dim() != (2 if starts is None else 1) if self.mode else starts is not None:
@@ -153,21 +155,24 @@ class EmbeddingCollection(Embedding):
                 )
             if self.mode and starts is None:
                 starts = torch.arange(ids.shape[0], device=ids.device) * ids.shape[1]
-            elif starts is not None:  # a bag must not reach into another table's ids
-                first = torch.arange(starts.shape[0], device=ids.device) == 0
-                starts = starts.masked_fill((starts > ids.shape[0]) | first & (starts != 0), -before - 1)
+            elif starts is not None:
+                firsts.append(starts[:1] if len(starts) else starts.new_full((1,), ids.numel()))
             if starts is not None:
                 offsets.append(starts + before)
-            flat.append(_shifted(ids.reshape(-1), self._start(name), self.sizes[name]))
+            flat.append(ids.reshape(-1))
+            spans.append(columns[self._known(name)].expand(2, ids.numel()))
             shapes.append(ids.shape if starts is None else starts.shape)
             before += ids.numel()
         if not named:
             return {}
-        found = (
-            self._pooled(torch.cat(flat), torch.cat(offsets))
-            if self.mode
-            else super().forward(torch.cat(flat))
-        )
+        ids = _shifted(torch.cat(flat), *torch.cat(spans, 1))
+        starts = torch.cat(offsets) if self.mode else None
+        if firsts and starts is not None:  # or a bag would reach into another table's ids
+            valid = (torch.cat(firsts) == 0).all() & (starts.diff() >= 0).all()
+            _torch.assert_without_waiting(
+                valid, "Each table's offsets must start at 0 and rise, within its ids."
+            )
+        found = super().forward(ids) if starts is None else self._pooled(ids, starts)
         parts = zip(named, found.split([shape.numel() for shape in shapes]), shapes, strict=True)
         return {name: part.view(*shape, self.embedding_dim) for name, part, shape in parts}
 
@@ -175,8 +180,8 @@ class EmbeddingCollection(Embedding):
         return f"{self.sizes}, {self.embedding_dim}, mode={self.mode!r}"
 
 
-def _shifted(ids: Tensor, start: Any, size: Any) -> Tensor:
+def _shifted(ids: Tensor, start: Tensor, size: Tensor) -> Tensor:
     """An id outside its own table becomes -1, so the lookup's one check finds it with no further wait."""
     if ids.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"Ids must be int64 or int32, not {ids.dtype}. Use ids.long().")
-    return (ids.long() + start).masked_fill_((ids < 0) | (ids >= size), -1)
+    return (ids + start).masked_fill_((ids < 0) | (ids >= size), -1)

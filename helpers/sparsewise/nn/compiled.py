@@ -1,7 +1,9 @@
 """Lookups as operators, for `torch.compile`.
 
-Inductor can return a sparse gradient but cannot add two. So all of a graph's lookups of one table hang on one
-autograd node, which sums their gradients in one operator. The result reaches the parameter as any gradient does.
+Inductor crashes on sparse tensors in a graph. So all of a graph's lookups of one table hang on one autograd node,
+which sums their gradients in one operator, and the compiler is told that its result is dense with strides of 0, as
+a sparse tensor's are. Only the graph's output takes that result, so it reaches the parameter as any gradient does.
+Where the graph would go on to compute with it, as for a tied output layer, it really is dense.
 The operators ask the host whether rows lag, so each is kept out of the compiler's CUDA graphs.
 """
 
@@ -23,7 +25,7 @@ for _schema in (
     "lookup(Tensor weight, Tensor ids, int padding) -> Tensor",
     "current_rows(Tensor weight, Tensor ids) -> Tensor",
     "current_table(Tensor weight) -> Tensor",
-    "sum_rows(Tensor[] ids, Tensor[] values, int[] paddings, SymInt[] shape) -> Tensor",
+    "sum_rows(Tensor[] ids, Tensor[] values, int[] paddings, SymInt[] shape, bool sparse) -> Tensor",
 ):
     _library.define(_schema, tags=_TAGS)
 _operators = torch.ops.sparsewise
@@ -60,7 +62,9 @@ class _Join(torch.autograd.Function):
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
         ids, values, paddings = zip(*ctx.arrived, strict=True)
         ctx.arrived.clear()
-        return _operators.sum_rows(ids, values, paddings, ctx.shape), None
+        source = ctx.next_functions[0][0]
+        alone = not source.next_functions and _torch.count_inputs_of(source) == 1
+        return _operators.sum_rows(ids, values, paddings, ctx.shape, alone), None
 
 
 class _Arrive(torch.autograd.Function):
@@ -90,7 +94,9 @@ def _current_table(weight: Tensor) -> Tensor:
 
 
 @_torch.never_compiled
-def _sum_rows(ids: list[Tensor], values: list[Tensor], paddings: list[int], shape: list[int]) -> Tensor:
+def _sum_rows(
+    ids: list[Tensor], values: list[Tensor], paddings: list[int], shape: list[int], sparse: bool
+) -> Tensor:
     # All padding becomes one row: that of the lookups if they agree, or else one past the table.
     padding = paddings[0] if len(set(paddings)) == 1 else shape[0]
     ids = [
@@ -101,23 +107,23 @@ def _sum_rows(ids: list[Tensor], values: list[Tensor], paddings: list[int], shap
     joined = torch.cat(flat) if len(flat) > 1 else flat[0].contiguous()
     keys, wait = torch.cat([each.reshape(-1) for each in ids]), not _capturing(joined)
     rows, sums = backend_for(joined).sum_duplicates(keys, joined, max(shape[0], padding + 1), padding, wait)
-    return as_gradient(rows, sums, torch.Size(shape), wait, hand_over=True)
+    gradient = as_gradient(rows, sums, torch.Size(shape), wait, hand_over=True)
+    return gradient if sparse else gradient.to_dense()
 
 
 def _capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def _no_rows(ids: list[Tensor], values: list[Tensor], paddings: list[int], shape: list[int]) -> Tensor:
-    indices = ids[0].new_empty(1, 0, dtype=torch.int64)
-    return _torch.sparse_tensor(indices, values[0].new_empty(0, *shape[1:]), torch.Size(shape), False)
+def _like_sum_rows(ids: Any, values: list[Tensor], paddings: Any, shape: list[int], sparse: bool) -> Tensor:
+    return values[0].new_empty_strided(shape, [0] * len(shape)) if sparse else values[0].new_empty(shape)
 
 
 _library.impl("lookup", _lookup, "CompositeImplicitAutograd")
 for _name, _real, _fake in (
     ("current_rows", _current_rows, lambda weight, ids: weight.new_empty(*ids.shape, *weight.shape[1:])),
     ("current_table", _current_table, torch.empty_like),
-    ("sum_rows", _sum_rows, _no_rows),
+    ("sum_rows", _sum_rows, _like_sum_rows),
 ):
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"sparsewise::{_name}", _fake, lib=_library)

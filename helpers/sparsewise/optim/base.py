@@ -37,6 +37,10 @@ class SparseOptimizer(torch.optim.Optimizer):
     rule: ClassVar[Rule]
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
+        # Left out while unset: torch.distributed.checkpoint demands each of a group's keys of an older checkpoint.
+        defaults = {
+            name: value for name, value in defaults.items() if value or name not in self.rule.optional
+        }
         options.check_values(defaults, self.rule)
         self._start()
         super().__init__(params, defaults)
@@ -54,7 +58,7 @@ class SparseOptimizer(torch.optim.Optimizer):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """GradScaler then hands over its verdict instead of waiting for it. Lightning would refuse to clip."""
-        return all(group["capturable"] for group in self.param_groups)
+        return all(group.get("capturable") for group in self.param_groups)
 
     def _each(self) -> Iterator[tuple[int, Tensor, Group]]:
         pairs = ((parameter, group) for group in self.param_groups for parameter in group["params"])
@@ -68,6 +72,8 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     def _table(self, parameter: Tensor, index: int) -> Table:
         """Trainers replace `state[parameter]` by a copy, and users clear it, so the table follows that."""
+        if self._is_primed:
+            self._unprime()
         state, table = self.state.get(parameter), self._tables.get(parameter)
         if table is None:
             table = self._tables[parameter] = Table({}, self.rule.keys, index + 1, self)
@@ -82,12 +88,14 @@ class SparseOptimizer(torch.optim.Optimizer):
         for group in groups:
             self._owners.update(zip(group["params"], Owner.of(group["params"]), strict=True))
             for parameter in group["params"]:
-                _torch.marks(parameter)["capturable"] = weakref.ref(self) if group["capturable"] else None
+                _torch.marks(parameter)["capturable"] = weakref.ref(self) if group.get("capturable") else None
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         group = self.param_groups.pop()
-        options.check_names(group, self.defaults, type(self).__name__)
+        options.check_names(
+            group, {**dict.fromkeys(self.rule.optional), **self.defaults}, type(self).__name__
+        )
         options.check_values(group, self.rule)
         if self.param_groups and group["max_grad_norm"] != self.param_groups[0]["max_grad_norm"]:
             raise ValueError(
@@ -130,14 +138,8 @@ class SparseOptimizer(torch.optim.Optimizer):
     def _step(self) -> None:
         if self._is_primed or not self.state:
             self._unprime()
-            if (
-                dcp.is_calling()
-            ):  # it steps on dense zeros to see the state's keys, which would decide `moments`
-                self._is_primed = True
-                self.state.update(
-                    {p: dict.fromkeys(dcp.plain_keys(self.rule, group)) for _, p, group in self._each()}
-                )
-                return
+            if dcp.is_calling():
+                return self._prime()
         if self._matches_dense and not self._has_model:
             raise RuntimeError(
                 "This optimizer's state is from a run with match_dense. Call optimizer.match_dense(model) "
@@ -179,6 +181,13 @@ class SparseOptimizer(torch.optim.Optimizer):
                     stacklevel=2,
                 )
 
+    def _prime(self) -> None:
+        """In place of a step on dense zeros, which would decide `moments`, show only the keys that it would make."""
+        self._is_primed = True
+        self.state.update(
+            {p: dict.fromkeys(dcp.plain_keys(self.rule, group)) for _, p, group in self._each()}
+        )
+
     def _unprime(self) -> None:
         if self._is_primed:
             all_at_once(partial(self.state.clear), partial(setattr, self, "_is_primed", False))
@@ -216,7 +225,9 @@ class SparseOptimizer(torch.optim.Optimizer):
         return steps
 
     def _look_after(self, parameter: Tensor, table: Table, group: Group) -> None:
-        if (owner := self._owners.get(parameter)) is None or group["capturable"]:  # its memory may have moved
+        if (owner := self._owners.get(parameter)) is None or group.get(
+            "capturable"
+        ):  # its memory may have moved
             self._own([{**group, "params": [parameter]}])
             owner = self._owners[parameter]
         owner.connect()
@@ -340,7 +351,7 @@ class SparseOptimizer(torch.optim.Optimizer):
     @never_compiled
     def state_dict(self) -> dict[str, Any]:
         """torch's layout plus a "sparsewise" entry. As in torch, the tensors are the live ones, not copies."""
-        self._unprime()
+        primed = self._is_primed
         tables = {index: self._table(parameter, index) for index, parameter, _ in self._each()}
         missed = {index: table.locked(checkpoint.missed_steps, table) for index, table in tables.items()}
         for table in tables.values():
@@ -356,7 +367,11 @@ class SparseOptimizer(torch.optim.Optimizer):
                 index: table.trainable for index, table in tables.items() if table.trainable is not None
             },
         }
-        return dcp.packed(saved, self.param_groups, self.rule) if dcp.is_calling() else saved
+        if not dcp.is_calling():
+            return saved
+        if primed:
+            self._prime()
+        return dcp.packed(saved, self.param_groups, self.rule)
 
     @never_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -394,8 +409,6 @@ class SparseOptimizer(torch.optim.Optimizer):
         return {"defaults": self.defaults, "param_groups": self.param_groups, "checkpoint": self.state_dict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for each in (state["defaults"], *state["param_groups"]):  # format 1 lacks these
-            each.update({"capturable": False, "offload": False, **each})
         super().__setstate__({"defaults": state["defaults"], "param_groups": state["param_groups"]})
         self.state = defaultdict(dict)
         self._start()

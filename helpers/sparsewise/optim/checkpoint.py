@@ -96,8 +96,10 @@ def _read_group(saved: Group, group: Group, rule: Rule, from_torch: bool) -> Gro
         ):  # SparseAdam, which never applied its groups' weight_decay
             saved.pop("weight_decay", None)
     merged = {**group, **saved, "params": group["params"]}
-    merged.update({name: True for name in ("capturable", "offload") if group[name]})  # they suit this machine
-    if isinstance(group["lr"], Tensor) and merged["capturable"]:
+    merged.update(
+        {name: True for name in ("capturable", "offload") if group.get(name)}
+    )  # they suit this machine
+    if isinstance(group["lr"], Tensor) and merged.get("capturable"):
         merged["lr"] = torch.as_tensor(merged["lr"]).to(group["lr"])
     if from_torch and "first_moment" in group:
         merged["first_moment"] = not options.drops_first_moment(merged)
@@ -123,7 +125,7 @@ def _read_state(state: dict[str, Any], parameter: Tensor, group: Group, rule: Ru
         raise _wrong_shape(index, parameter.shape, problem)
     moments = storage.moments_in(state, rule.keys)
     by_rows = getattr(state.get("step"), "dtype", None) == torch.float64  # torch counts in float32
-    device = "cpu" if group["offload"] and (by_rows or storage.IMPORTED in state) else parameter.device
+    device = "cpu" if group.get("offload") and (by_rows or storage.IMPORTED in state) else parameter.device
     for key, moment in moments.items():
         # torch would cast to the parameter's dtype, and so destroy a 16-bit table's float32 moments.
         keeps_dtype = moment.dtype in (arithmetic_dtype(parameter.dtype), parameter.dtype.to_real())

@@ -47,14 +47,15 @@ def packed(saved: Checkpoint, groups: list[Group], rule: Rule) -> Checkpoint:
                     plain[key], others[key] = held.to(dtype), held.dtype
                 else:
                     plain[key] = torch.zeros(
-                        parameter.shape, dtype=dtype, device="cpu" if group["offload"] else parameter.device
+                        parameter.shape,
+                        dtype=dtype,
+                        device="cpu" if group.get("offload") else parameter.device,
                     )
             rest.append(others)
-    new = ("offload",) if "betas" in groups[0] or "alpha" in groups[0] else ("offload", "capturable")
-    options = [{name: group[name] for name in ("moments", *new)} for group in groups]
-    plain_groups = [
-        {name: value for name, value in group.items() if name not in new} for group in saved["param_groups"]
+    options = [
+        {name: group[name] for name in ("moments", *rule.optional) if name in group} for group in groups
     ]
+    plain_groups = saved["param_groups"]
     plain_groups[0]["moments"] = _torch.map_only(Tensor, Tensor.cpu, (options, rest, saved["sparsewise"]))
     return {"state": state, "param_groups": plain_groups}
 

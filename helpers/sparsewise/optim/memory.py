@@ -98,7 +98,7 @@ def plan_memory(
     if "square" in rule.keys and not (group.get("amsgrad") or group.get("centered")):
         per_element = moments - 1 - options.drops_first_moment({**group, "moments": "rowwise"})
         plan["rowwise"] = Footprint(weights, gradients, rows * (per_element * moment_row + number))
-    if group["offload"]:
+    if group.get("offload"):
         plan.host = {"dense": 0}
         for choice in plan.keys() - {"dense"}:
             row_map = 4 * rows if choice == "touched" and moments else 0

@@ -52,7 +52,7 @@ def check_values(group: Group, rule: Rule) -> None:
             "capturable=True needs fixed shapes, and moments='touched' grows. Use 'full', 'rowwise' or offload=True."
         )
     tensors = any(isinstance(each, Tensor) for each in (group["lr"], *group.get("betas", ())))
-    if tensors and "betas" in group and group["foreach"] and not group["capturable"]:
+    if tensors and "betas" in group and group["foreach"] and not group.get("capturable"):
         raise ValueError(
             "torch takes no tensor as lr or betas with foreach=True. Pass numbers, or foreach=None."
         )

@@ -22,6 +22,9 @@ class Rule(ABC):
     name: ClassVar[str]
     keys: ClassVar[Keys]
     options: ClassVar[tuple[str, ...]]  # a checkpoint without these is another optimizer's
+    optional: ClassVar[tuple[str, ...]] = (
+        "offload",
+    )  # the options that torch's namesake lacks, since format 2
 
     @abstractmethod
     def roles(self, group: Group) -> list[str]:
@@ -62,6 +65,7 @@ class SGDRule(Rule):
     name = "SGD"
     keys: ClassVar = {"mean": "momentum_buffer"}
     options = ("momentum", "nesterov")
+    optional = ("offload", "capturable")
 
     def roles(self, group: Group) -> list[str]:
         return ["mean"] if group["momentum"] else []
@@ -99,6 +103,7 @@ class AdagradRule(Rule):
     name = "Adagrad"
     keys: ClassVar = {"square": "sum"}
     options = ("lr_decay",)
+    optional = ("offload", "capturable")
 
     def roles(self, group: Group) -> list[str]:
         return ["square"]
@@ -201,6 +206,6 @@ class AdamRule(Rule):
                 f"match_dense needs beta1 < sqrt(beta2), but betas are ({beta1}, {beta2}): an unused row would "
                 "never come to rest. Lower beta1 or raise beta2."
             )
-        on_device = group["capturable"] and isinstance(group["lr"], Tensor)
+        on_device = group.get("capturable") and isinstance(group["lr"], Tensor)
         if not on_device and group["lr"] * group["weight_decay"] >= 1:
             raise ValueError("match_dense needs lr * weight_decay below 1. Lower one of them.")

@@ -42,7 +42,7 @@ class RowStep:
         if self.lags:
             options.check_catch_up(group, rule, self._kind())
             self.roles = [role for role, key in rule.keys.items() if role in self.roles or key in state]
-        if group["capturable"] and ("slots" in state or not (backend.ON_DEVICE or parameter.is_cpu)):
+        if group.get("capturable") and ("slots" in state or not (backend.ON_DEVICE or parameter.is_cpu)):
             raise ValueError(
                 "capturable=True needs the Triton kernels, a contiguous float32, bfloat16 or float16 parameter, and "
                 "moments other than 'touched'. Convert the parameter, or leave capturable False."
@@ -54,7 +54,7 @@ class RowStep:
                 "Call zero_grad() after changing a parameter's shape."
             )
         if self.is_sparse and _torch.holds_data(parameter):
-            self.rows, self.values = rows_and_values(gradient, backend, not group["capturable"])
+            self.rows, self.values = rows_and_values(gradient, backend, not group.get("capturable"))
         else:
             self.rows, self.values = torch.arange(shape[0] if shape else 1, device=parameter.device), gradient
         self.values = self.values.detach() if self.values.requires_grad else self.values
@@ -66,7 +66,7 @@ class RowStep:
     def prepare(self) -> None:
         parameter, table, state, keys = self.parameter, self.table, self.table.state, self.table.keys
         fill = self.group.get("initial_accumulator_value", 0.0)
-        table.offload = self.group["offload"] and (
+        table.offload = bool(self.group.get("offload")) and (
             self.is_sparse or table.offload or table.trainable is not None
         )
         if (
@@ -125,14 +125,14 @@ class DenseStep:
     @staticmethod
     def takes(parameter: Tensor, table: Table, rule: Rule, group: Group) -> bool:
         """Of torch's updates, only fused Adam can be skipped on the device."""
-        waits = group["capturable"] and rule.name != "Adam" and backend_for(parameter).ON_DEVICE
+        waits = group.get("capturable") and rule.name != "Adam" and backend_for(parameter).ON_DEVICE
         return (
             not waits and table.trainable is None and moments.suits_torch(parameter, table.state, rule.keys)
         )
 
     def prepare(self) -> None:
         rule, group = self.rule, self.group
-        if group["capturable"]:
+        if group.get("capturable"):
             on_device = any(not p.is_cpu or backend_for(p).ON_DEVICE for p in self.tables)
             group = self.group = {
                 **group,

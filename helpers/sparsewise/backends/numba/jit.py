@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from filelock import FileLock  # torch brings it
 from numba.core.caching import FunctionCache
 
 # Without reference counting: threads would fight over each array's counter once a row.
@@ -19,13 +20,19 @@ inner: Callable[..., Any] = functools.partial(
 )
 
 # numba's cache notices changes to a function's own file, but not to the files that it calls into.
-_FILES = sorted([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("*.py")])
+_FILES = sorted(
+    [
+        *Path(__file__).parent.glob("*.py"),
+        *(Path(__file__).parents[1] / name for name in ("backlog.py", "formula.py")),
+    ]
+)
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in _FILES))
 
 
 class _Cache(FunctionCache):
     def save_overload(self, *compiled: Any) -> None:
-        with contextlib.suppress(OSError):  # a full disk costs only the next start's time
+        # Two processes that save at once can give two kernels one file. A full disk costs only the next start's time.
+        with contextlib.suppress(OSError), FileLock(Path(self.cache_path, "kernels.lock"), timeout=60):
             super().save_overload(*compiled)
 
 

@@ -1,0 +1,102 @@
+"""torch.distributed.checkpoint resumes bit for bit, in every mode."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+
+import sparsewise as sw
+from library_tools import assert_identical, batches, make_model, snapshot, train
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+def matched(model, make=sw.AdamW, **options):
+    (optimizer := make(model.parameters(), lr=0.05, weight_decay=0.1, **options)).match_dense(model)
+    return optimizer
+
+
+MODES = {
+    "full": lambda model: sw.Adam(model.parameters(), amsgrad=True),
+    "touched": lambda model: sw.Adam(model.parameters(), moments="touched", offload=True),
+    "rowwise": lambda model: sw.Adam(model.parameters(), moments="rowwise", betas=(0.0, 0.9)),
+    "Adagrad": lambda model: sw.Adagrad(model.parameters(), initial_accumulator_value=0.1),
+    "plain SGD, bf16": lambda model: sw.SGD(model.bfloat16().parameters(), lr=0.1),
+    "bf16": lambda model: matched(model.bfloat16()),
+    "match_dense": matched,
+    "match_dense, SGD": lambda model: matched(model, sw.SGD, momentum=0.9, moments="touched"),
+    "combine": lambda model: sw.combine(
+        matched(model[0], moments="touched"), torch.optim.Adam(model[2].parameters())
+    ),
+}
+
+
+def by_state_dict(model, optimizer, folder, loading, **options):
+    options = StateDictOptions(**options)
+    held = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer, options=options), strict=True))
+    (dcp.load if loading else dcp.save)(held, checkpoint_id=folder)
+    if loading:
+        set_state_dict(
+            model,
+            optimizer,
+            model_state_dict=held["model"],
+            optim_state_dict=held["optimizer"],
+            options=options,
+        )
+
+
+ROUTES = {
+    "get_state_dict": by_state_dict,
+    "flattened": lambda *arguments: by_state_dict(*arguments, flatten_optimizer_state_dict=True),
+    "the objects": lambda model, optimizer, folder, loading: (dcp.load if loading else dcp.save)(
+        {"model": model, "optimizer": optimizer}, checkpoint_id=folder
+    ),
+}
+
+
+def run_of(mode, steps, seed=1):
+    model = make_model(rows=40, seed=seed)
+    train(model, optimizer := MODES[mode](model), batches(steps, rows=40, seed=seed))
+    return model, optimizer
+
+
+@pytest.mark.parametrize(
+    ("route", "saved_at", "loaded_at"),
+    [
+        ("get_state_dict", 5, 0),
+        ("get_state_dict", 5, 2),
+        ("get_state_dict", 0, 0),
+        ("flattened", 5, 0),
+        ("the objects", 5, 0),
+    ],
+)
+@pytest.mark.parametrize("mode", MODES)
+def test_it_resumes_as_the_run_that_never_saved(mode, route, saved_at, loaded_at, tmp_path):
+    if mode == "combine" and (route == "the objects" or not saved_at):
+        pytest.skip("torch's own Adam does not resume exactly this way")
+    unbroken, saving, resumed = (
+        run_of(mode, saved_at),
+        run_of(mode, saved_at),
+        run_of(mode, loaded_at, seed=7),
+    )
+    if saved_at and mode != "combine":
+        for model, optimizer in unbroken, saving:
+            optimizer.train_rows(model[0].weight, slice(3, None))
+            train(model, optimizer, batches(2, rows=40))
+    ROUTES[route](*saving, tmp_path, False)
+    ROUTES[route](*resumed, tmp_path, True)
+    for run in unbroken, saving, resumed:
+        train(*run, batches(5, rows=40, seed=3))
+    assert_identical([snapshot(*saving), snapshot(*resumed)], [snapshot(*unbroken)] * 2)
+
+
+def test_one_that_format_1_saved_resumes(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("saved_formats") / "distributed_1", tmp_path / "saved")
+    by_state_dict(*(resumed := run_of("full", 0, seed=7)), folder, True)
+    unbroken = run_of("full", 5)
+    for run in resumed, unbroken:
+        train(*run, batches(5, rows=40, seed=3))
+    torch.testing.assert_close(resumed[0].state_dict(), unbroken[0].state_dict())
