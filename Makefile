@@ -57,16 +57,20 @@ site: $(READY)
 
 test: lint test-code test-nbval test-papermill
 
+# A process a core, each on one thread. A file's tests stay together, since they share fixtures.
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN | awk '{print ($$1 < 4 ? $$1 : 4)}')
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile
+
 lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
 test-code: $(READY)
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-nbval: $(READY)
-	$(BIN)/python -m pytest --nbval-lax --nbval-current-env --nbval-cell-timeout=300 notebooks
+	$(PYTEST) --nbval-lax --nbval-current-env --nbval-cell-timeout=300 notebooks
 
 test-papermill: $(READY)
-	$(BATCH) --test-sliders --out=out/test
+	$(BATCH) --test-sliders --jobs=$(JOBS) --out=out/test

@@ -9,6 +9,7 @@ dependencies:
   - pytorch=2.13
   - numba=0.68
   - accelerate=1.13
+  - charset-normalizer
   - cloudpickle
   - ipywidgets=8.1
   - jupyterlab=4.6
@@ -18,6 +19,7 @@ dependencies:
   - papermill=2.7
   - psutil
   - scikit-learn=1.9
+  - scipy
   - tqdm
   - transformers=5.17
   - pip

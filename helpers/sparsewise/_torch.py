@@ -109,12 +109,6 @@ def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def count_inputs_of(node: Any) -> int:
-    """How many gradients reach this node in the backward pass that is being traced."""
-    nodes = torch._C._current_graph_task_execution_order()  # type: ignore[attr-defined]
-    return sum(later is node for each in nodes for later, _ in each.next_functions)
-
-
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

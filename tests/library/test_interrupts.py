@@ -127,7 +127,8 @@ def check_every_line(mode, steps, before, action):
         *{place: n for n, place in numbered}.values(),
         *{place: n for n, place in numbered[::-1]}.values(),
     }:
-        assert interrupted(functools.partial(action, run := prepared()), line)
+        run = prepared()
+        assert interrupted(functools.partial(action, run), line)
         assert_nothing_global_changed()
         assert not any(table._lock._is_owned() for table in run.optimizer._tables.values())
         found = run.future(mode)

@@ -9,6 +9,7 @@ from types import GeneratorType
 import torch
 from torch import Tensor
 
+from sparsewise._torch import holds_data
 from sparsewise.backends import backend_for
 from sparsewise.grad.ownership import as_list, coalesce_grads_
 
@@ -47,7 +48,8 @@ def clip_grad_norm_(
     ]
     norm = torch.nn.utils.get_total_norm(measured, norm_type, error_if_nonfinite, foreach)
     factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
-    if not factor.is_cpu or backend_for(factor).ON_DEVICE or factor != 1:
+    free_to_read = factor.is_cpu and holds_data(factor) and not backend_for(factor).ON_DEVICE
+    if not (free_to_read and factor == 1):
         for _, values in gradients:
             values.mul_(factor.to(values.device))
     return norm

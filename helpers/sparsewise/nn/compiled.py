@@ -1,7 +1,7 @@
 """Lookups as operators, for `torch.compile`.
 
 Inductor crashes on sparse tensors in a graph. So all of a graph's lookups of one table hang on one autograd node,
-which sums their gradients in one operator, and the compiler is told that its result is dense with strides of 0, as
+their gradients are summed by one operator, and the compiler is told that its result is dense with strides of 0, as
 a sparse tensor's are. Only the graph's output takes that result, so it reaches the parameter as any gradient does.
 Where the graph would go on to compute with it, as for a tied output layer, it really is dense.
 The operators ask the host whether rows lag, so each is kept out of the compiler's CUDA graphs.
@@ -9,6 +9,7 @@ The operators ask the host whether rows lag, so each is kept out of the compiler
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -47,37 +48,52 @@ def _lookup(weight: Tensor, ids: Tensor, padding: int) -> Tensor:
         return _operators.current_rows(weight, ids)
     notes = vars(weight) if _torch.is_being_differentiated_ahead(weight) else {}
     if "lookups" not in notes:
-        arrived: list[Any] = []
-        notes["lookups"] = _Join.apply(weight, arrived), arrived
-    return _Arrive.apply(*notes["lookups"], (weight, ids, padding))
+        notes["lookups"] = _Lookups(weight)
+    return _Arrive.apply(notes["lookups"].join, notes["lookups"], (weight, ids, padding))
+
+
+class _Lookups:
+    """One table's lookups in a graph. They send the table one blank gradient, and a hook fills it in."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.shape, self.arrived = weight.shape, list[Any]()
+        self.is_input = weight.grad_fn is None or not weight.grad_fn.next_functions
+        self.blank: Tensor | None = None
+        self.join = _Join.apply(weight, self)
+        if _torch.is_being_differentiated_ahead(weight):
+            weight.register_hook(self.fill_in)
+
+    def fill_in(self, total: Tensor) -> Tensor:
+        if not self.arrived:
+            return total
+        (ids, values, paddings), self.arrived = zip(*self.arrived, strict=True), []
+        alone = self.is_input and total is self.blank
+        gradient = _operators.sum_rows(ids, values, paddings, self.shape, alone)
+        return gradient if total is self.blank else gradient + total
 
 
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, arrived: list[Any]) -> Tensor:
-        ctx.shape, ctx.arrived = weight.shape, arrived
+    def forward(ctx: Any, weight: Tensor, lookups: _Lookups) -> Tensor:
+        ctx.lookups = weakref.proxy(lookups)
         return weight.new_zeros(())
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        ids, values, paddings = zip(*ctx.arrived, strict=True)
-        ctx.arrived.clear()
-        source = ctx.next_functions[0][0]
-        alone = not source.next_functions and _torch.count_inputs_of(source) == 1
-        return _operators.sum_rows(ids, values, paddings, ctx.shape, alone), None
+    def backward(ctx: Any, zero: Tensor) -> tuple[Tensor, None]:
+        ctx.lookups.blank = zero.expand(ctx.lookups.shape)
+        return ctx.lookups.blank, None
 
 
 class _Arrive(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, join: Tensor, arrived: list[Any], lookup: tuple[Tensor, Tensor, int]) -> Tensor:
-        weight, ids, ctx.padding = lookup
-        ctx.arrived = arrived
+    def forward(ctx: Any, join: Tensor, lookups: _Lookups, lookup: tuple[Tensor, Tensor, int]) -> Tensor:
+        ctx.lookups, (weight, ids, ctx.padding) = lookups, lookup
         ctx.save_for_backward(ids)
         return _operators.current_rows(weight, ids)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        ctx.arrived.append((*ctx.saved_tensors, upstream, ctx.padding))
+        ctx.lookups.arrived.append((*ctx.saved_tensors, upstream, ctx.padding))
         return upstream.new_zeros(()), None, None
 
 
