@@ -28,7 +28,6 @@ from sparsewise.table import moments
 from sparsewise.table.state import Table, table_of
 
 _STEPS_BEFORE_UNUSED = 20
-_WAS_MATCHED = "_sparsewise_matched"  # on the parameter itself: initialising it may replace its memory
 
 
 class SparseOptimizer(torch.optim.Optimizer):
@@ -233,12 +232,20 @@ class SparseOptimizer(torch.optim.Optimizer):
         owner.connect()
         if self._matches_dense:
             views.count_passes(parameter, table)
-        elif not table.state and vars(parameter).pop(_WAS_MATCHED, False) and parameter.grad.is_sparse:  # type: ignore[union-attr]
+        elif not table.state and self._was_matched(parameter):
             warnings.warn(
                 f"A table of shape {tuple(parameter.shape)} was under match_dense, but this optimizer is not, so "
                 "its rows now train lazily. If it was rebuilt from the first, call its match_dense(model) too.",
                 stacklevel=2,
             )
+
+    def _notes(self, parameter: Tensor) -> tuple[dict[str, Any], ...]:
+        """The first outlives this optimizer, and the second the parameter's memory. No pickle holds either."""
+        return _torch.marks(parameter), vars(Owner.of([parameter])[0])
+
+    def _was_matched(self, parameter: Tensor) -> bool:
+        found = [notes.pop("was matched", False) for notes in self._notes(parameter)]
+        return any(found) and parameter.grad is not None and parameter.grad.is_sparse
 
     def _scale_gradients(
         self, steps: list[DenseStep | RowStep], scale: Tensor | None, max_norm: float | None
@@ -292,7 +299,8 @@ class SparseOptimizer(torch.optim.Optimizer):
                 table.locked(table.attach, parameter)
                 guard(parameter)
         for _, parameter, _ in self._each():  # any of them may get a sparse gradient later
-            vars(parameter)[_WAS_MATCHED] = True
+            for notes in self._notes(parameter):
+                notes["was matched"] = True
         self._matches_dense = self._has_model = True
 
     @never_compiled
