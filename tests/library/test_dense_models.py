@@ -224,7 +224,7 @@ def test_meta_parameters_that_are_filled_in_place_train():
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("layer", [nn.Embedding, sw.Embedding, sw.EmbeddingBag])
-@pytest.mark.parametrize("options", [{}, {"moments": "touched"}, {"matched": True}])
+@pytest.mark.parametrize("options", [{}, {"moments": "touched", "max_grad_norm": 1.0}, {"matched": True}])
 def test_whole_steps_on_fake_tensors(name, layer, options):
     with FakeTensorMode():
         model = nn.Sequential(layer(10**9, 64, sparse=True), nn.Linear(64, 1))
