@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_STAND_INS = FakeTensor, FunctionalTensor
 assert_without_waiting = torch._assert_async
 in_functorch = torch._C._are_functorch_transforms_active
 backward_pass, will_run = torch._C._current_graph_task_id, torch._C._will_engine_execute_node
@@ -31,6 +32,8 @@ no_compiler_inside = torch._disable_dynamo
 subclasses_disabled = torch._C.DisableTorchFunctionSubclass
 check_shapes_across_processes, tensors_in = _verify_param_shape_across_processes, _find_tensors
 leaves, map_only = tree_leaves, tree_map_only
+# These warn of an unchecked sparse tensor even when told. The operator does not, but is slower to call.
+_WARNS_OF_UNCHECKED = torch.__version__.startswith(("2.11.", "2.12."))
 _sparse_tensor = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default
 # (function, (), arguments, options): calls it with no subclass's __torch_function__, and restores that in C.
 unguarded: Callable[..., Any] = torch._C._disabled_torch_function_impl
@@ -138,7 +141,7 @@ def is_vmapped(tensor: Tensor) -> bool:
 
 
 def holds_data(tensor: Tensor) -> bool:
-    return not (tensor.is_meta or isinstance(tensor, FakeTensor | FunctionalTensor))
+    return not (tensor.is_meta or isinstance(tensor, _STAND_INS))
 
 
 def is_being_differentiated_ahead(tensor: Tensor) -> bool:
@@ -194,7 +197,11 @@ def outside_tracers() -> Iterator[None]:
 
 
 def sparse_tensor(indices: Tensor, values: Tensor, shape: torch.Size, coalesced: bool) -> Tensor:
-    """Unchecked. In torch 2.11 and 2.12, `torch.sparse_coo_tensor` warns of that even when told."""
+    """Unchecked."""
+    if not _WARNS_OF_UNCHECKED:
+        return torch.sparse_coo_tensor(
+            indices, values, shape, device=values.device, is_coalesced=coalesced, check_invariants=False
+        )
     return _sparse_tensor(
         indices.shape[0], values.dim() - 1, shape, indices, values, dtype=values.dtype, layout=torch.sparse_coo,
         device=values.device, is_coalesced=coalesced,

@@ -132,7 +132,8 @@ def test_autograd_grad_through_a_lookup_that_is_repeated():
 def test_reading_on_every_step_warns_once_names_the_line_and_changes_no_bit():
     watched, unwatched = Run(True), Run(True)
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", "Under match_dense")
         for _ in range(12):  # now and then, or only about its shape, is no cost worth a word
             weight = watched.train(1).model.table.weight
             assert (weight.shape, weight.numel(), weight.grad.is_sparse) == (

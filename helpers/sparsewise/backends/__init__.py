@@ -70,6 +70,11 @@ def backend_name(device: torch.device | str) -> str:
     return backend_for(torch.empty(1, dtype=torch.float32, device=device)).NAME
 
 
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether a CUDA graph is recording the work on it."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """For a buffer that every step needs anew. On a CPU, its memory is reused as it is on a GPU."""
     if device.type == "cpu" and backend_name(device) == "numba" and dtype in (*_NUMBA_DTYPES, torch.uint8):

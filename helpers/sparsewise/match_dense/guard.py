@@ -67,6 +67,8 @@ class Guarded:
             return _traced(func, args, kwargs)
         if _is_blind(func, args):
             return _torch.unguarded(func, (), args, kwargs)
+        if func in _LOOKUPS and (output := _torch.unguarded(_LOOKUPS[func], (), args, kwargs)) is not None:
+            return output
         return _use(func, args, kwargs)
 
     def __repr__(self: Any) -> str:
@@ -114,8 +116,6 @@ def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 @_torch.no_compiler_inside
 def _use(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if func in _LOOKUPS and (output := _torch.unguarded(_LOOKUPS[func], (), args, kwargs)) is not None:
-        return output
     if func in _DIFFERENTIATING and not kwargs.get("materialize_grads"):
         # The guard must stay on meanwhile, for lookups that the backward pass repeats.
         rest = _torch.map_only(Guarded, torch.autograd.graph.get_gradient_edge, (args[1:], kwargs))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from sparsewise import _torch
-from sparsewise.backends import backend_for
+from sparsewise.backends import backend_for, is_capturing
 from sparsewise.grad.summing import as_gradient
 from sparsewise.nn import eager
 
@@ -100,7 +100,7 @@ class _Arrive(torch.autograd.Function):
 @_torch.never_compiled
 def _current_rows(weight: Tensor, ids: Tensor) -> Tensor:
     backend = backend_for(weight)
-    return eager.read(weight, backend, backend.gather, ids, -1, False, not _capturing(weight))[0]
+    return eager.read(weight, backend, backend.gather, ids, -1, False, not is_capturing(weight))[0]
 
 
 @_torch.never_compiled
@@ -121,14 +121,10 @@ def _sum_rows(
     ]
     flat = [each.reshape(keys.numel(), *shape[1:]) for keys, each in zip(ids, values, strict=True)]
     joined = torch.cat(flat) if len(flat) > 1 else flat[0].contiguous()
-    keys, wait = torch.cat([each.reshape(-1) for each in ids]), not _capturing(joined)
+    keys, wait = torch.cat([each.reshape(-1) for each in ids]), not is_capturing(joined)
     rows, sums = backend_for(joined).sum_duplicates(keys, joined, max(shape[0], padding + 1), padding, wait)
     gradient = as_gradient(rows, sums, torch.Size(shape), wait, hand_over=True)
     return gradient if sparse else gradient.to_dense()
-
-
-def _capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _like_sum_rows(ids: Any, values: list[Tensor], paddings: Any, shape: list[int], sparse: bool) -> Tensor:

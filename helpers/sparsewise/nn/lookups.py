@@ -122,9 +122,8 @@ def sparse_embedding(
     if scale_grad_by_freq and output.requires_grad:
         ordered, wanted = ids.reshape(-1).sort().values, ids.contiguous()
         counts = torch.searchsorted(ordered, wanted, right=True) - torch.searchsorted(ordered, wanted)
-        output = output.detach().lerp(
-            output, counts.reciprocal().to(output.dtype)[..., None]
-        )  # the same values
+        shares = counts.reciprocal().to(output.dtype)[..., None]
+        output = output.detach().lerp(output, shares)  # the same values
     if ids is input:
         return output
     return torch.nested.nested_tensor_from_jagged(output, **_torch.raggedness(input))

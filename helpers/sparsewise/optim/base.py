@@ -224,9 +224,8 @@ class SparseOptimizer(torch.optim.Optimizer):
         return steps
 
     def _look_after(self, parameter: Tensor, table: Table, group: Group) -> None:
-        if (owner := self._owners.get(parameter)) is None or group.get(
-            "capturable"
-        ):  # its memory may have moved
+        # A capturable parameter's memory, which has the mark that says so, may have moved.
+        if (owner := self._owners.get(parameter)) is None or group.get("capturable"):
             self._own([{**group, "params": [parameter]}])
             owner = self._owners[parameter]
         owner.connect()
@@ -333,7 +332,7 @@ class SparseOptimizer(torch.optim.Optimizer):
             )
         state, trainable = table.locked(rows.resized, old, new, table, group, keep)
         successor = Table(state, self.rule.keys, table.seed, self)
-        successor.trainable = trainable
+        successor.trainable, successor.offload = trainable, table.offload
         parameters = [new if parameter is old else parameter for parameter in group["params"]]
         all_at_once(
             *(partial(held.pop, old, None) for held in (self.state, self._tables, self._owners)),
@@ -394,6 +393,9 @@ class SparseOptimizer(torch.optim.Optimizer):
             table = tables[parameter] = Table(states.get(parameter, {}), self.rule.keys, index + 1, self)
             if "train_rows" not in header and parameter in self._tables:  # a checkpoint that has no say in it
                 table.trainable = self._tables[parameter].trainable
+            table.offload = parameter.is_cuda and any(
+                each.is_cpu and each.dim() for each in table.state.values()
+            )
             checkpoint.read_table(table, parameter, header, index)
         for table in self._tables.values():  # the model keeps the weights that it has been showing
             table.locked(table.show)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsewise import _torch
-from sparsewise.backends import backend_for
+from sparsewise.backends import backend_for, is_capturing
 from sparsewise.grad.summing import rows_and_values
 from sparsewise.match_dense import views
 from sparsewise.optim import options
@@ -47,6 +47,16 @@ class RowStep:
                 "capturable=True needs the Triton kernels, a contiguous float32, bfloat16 or float16 parameter, and "
                 "moments other than 'touched'. Convert the parameter, or leave capturable False."
             )
+        self.is_new = "step" not in state or moments.IMPORTED in state
+        for role in self.roles:
+            self.is_new |= rule.keys[role] not in state
+        if is_capturing(parameter) and (
+            self.is_new or table.aside is not None or (self.lags and not table.backlog)
+        ):
+            raise RuntimeError(
+                "This step sets up the optimizer's state, which a CUDA graph would do anew on each replay. "
+                "Take an eager step just before capturing, after any load, flush or read of a whole table."
+            )
         table.check_fit(parameter)
         if gradient.shape != shape:
             raise RuntimeError(
@@ -69,11 +79,7 @@ class RowStep:
         table.offload = bool(self.group.get("offload")) and (
             self.is_sparse or table.offload or table.trainable is not None
         )
-        if (
-            "step" not in state
-            or moments.IMPORTED in state
-            or not all(keys[role] in state for role in self.roles)
-        ):
+        if self.is_new:
             pinned = table.offload and parameter.is_cuda
             moments.allocate(parameter, state, keys, self.roles, self._kind(), fill, pinned)
         if not _torch.holds_data(parameter):

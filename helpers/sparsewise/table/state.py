@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 
 from sparsewise import _torch
-from sparsewise.backends import backend_for
+from sparsewise.backends import backend_for, is_capturing
 from sparsewise.backends.atomic import all_at_once
 from sparsewise.backends.backlog import Backlog
 from sparsewise.backends.formula import Formula, arithmetic_dtype
@@ -58,6 +58,7 @@ class Table:
         self.threaded = self.captured = False
         self._memory: Callable[[], Any] = lambda: None
         self._layout: tuple[torch.dtype, torch.Size, tuple[int, ...], Any] | None = None
+        self._fitting: object = None  # the shapes that passed the last check
         self._lock = threading.RLock()
         # The guard's notes.
         self.views: list[weakref.ref[Tensor]] = []
@@ -76,19 +77,17 @@ class Table:
 
     def arrays(self, weight: Tensor, backend: Backend, roles: Iterable[str] | None = None) -> Arrays:
         """The state follows a parameter that has moved to another device or dtype."""
+        self.check_fit(weight)
         state, keys, shape, device = self.state, self.keys, weight.shape, weight.device
         dtype, fields = arithmetic_dtype(weight.dtype), {}
         pinned, counters = self.offload and weight.is_cuda, device if backend.ON_DEVICE else _HOST
         for role in keys if roles is None else roles:
-            if (moment := state.get(key := keys[role])) is not None:
-                if moment.shape != shape:
-                    self.check_fit(weight)
-                if moment.dim() < len(shape):
+            if (key := keys[role]) in state:
+                if role == "square" and state[key].dim() < len(shape):
                     fields["row_square"] = self._placed(key, dtype.to_real(), device, pinned)
                 else:
                     fields[role] = self._placed(key, dtype, device, pinned)
         if "slots" in state:
-            self.check_fit(weight)
             fields["slots"] = self._placed("slots", torch.int32, device)
         if (backlog := self.backlog) is not None:
             if backlog.last.shape[0] != shape[0]:
@@ -115,11 +114,13 @@ class Table:
             torch.cuda.synchronize(step.device)
 
     def check_fit(self, parameter: Tensor) -> None:
-        if problem := moments.mismatch(parameter.shape, self.state, self.keys):
+        shapes = parameter.shape, [each.shape for each in self.state.values()]
+        if shapes != self._fitting and (problem := moments.mismatch(parameter.shape, self.state, self.keys)):
             raise RuntimeError(
                 f"A parameter now has shape {tuple(parameter.shape)}, but its {problem}. "
                 "After growing or pruning a table, call optimizer.resize(old, new)."
             )
+        self._fitting = shapes
 
     def read(self, weight: Tensor, backend: Backend, lookup: Callable[..., T], *arguments: Any) -> T:
         """Call one of the backend's lookups on `weight`, which is the parameter or a view of it."""
@@ -141,7 +142,7 @@ class Table:
                 len(parameter), parameter.device if backend.ON_DEVICE else _HOST, self.trainable
             )
         self.moves_unseen_rows |= bool(formula.l2 and formula.mean_gain)
-        self.captured |= parameter.is_cuda and torch.cuda.is_current_stream_capturing()
+        self.captured |= is_capturing(parameter)
         self._make_room_for_unseen_rows()
 
     def _make_room_for_unseen_rows(self) -> None:
