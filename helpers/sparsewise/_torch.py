@@ -162,7 +162,10 @@ def under_functorch(tensor: Tensor) -> Tensor:
 
 def marks(tensor: Tensor) -> dict[str, Any]:
     """What is noted on a tensor's memory: every alias sees it, no copy or pickle has it, and it needs no registry."""
-    return tensor.untyped_storage().__dict__ if torch._C._has_storage(tensor) else {}
+    try:
+        return tensor.untyped_storage().__dict__
+    except (RuntimeError, ValueError):  # it is sparse, a wrapper, or lazy
+        return {}
 
 
 def _users(tensor: Tensor) -> int:

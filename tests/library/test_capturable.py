@@ -143,11 +143,11 @@ def test_a_table_in_host_memory_behind_a_gpu_model(capturable):
 
 
 @pytest.mark.parametrize("before", ["nothing", "flush", "state_dict"])
-def test_a_capture_that_would_hold_the_setting_up_of_state_is_refused(monkeypatch, before):
+def test_a_capture_that_would_hold_the_setting_up_of_state_is_refused(triton, monkeypatch, before):
     """Each replay would set it up afresh."""
     loop = Loop("AdamW", capturable=True)
     if before != "nothing":
-        getattr(loop.train(3).optimizer, before)()
+        getattr(loop.train(2).optimizer, before)()
     monkeypatch.setattr("sparsewise.optim.steps.is_capturing", lambda _: True)
     with pytest.raises(RuntimeError, match="eager step just before"):
         loop.step()

@@ -194,6 +194,7 @@ class SparseOptimizer(torch.optim.Optimizer):
     def _plan(self, again: bool = False) -> list[DenseStep | RowStep]:
         """torch's updates come first: they make checks of their own."""
         by_torch: list[DenseStep | RowStep] = []
+        fresh: dict[Tensor, moments.State] = {}
         by_rows, index, rule, matched = [], -1, self.rule, self._matches_dense
         for group in self.param_groups:
             dense = None
@@ -202,7 +203,8 @@ class SparseOptimizer(torch.optim.Optimizer):
                 if (gradient := parameter.grad) is None:
                     continue
                 self._ever_had_gradient.add(index)
-                table = self._table(parameter, index)
+                if not (table := self._table(parameter, index)).state:
+                    fresh[parameter] = table.state
                 if gradient.is_sparse and not gradient.sparse_dim():
                     gradient = parameter.grad = gradient.to_dense()
                 if not gradient.is_sparse and gradient.layout != torch.strided:
@@ -217,11 +219,8 @@ class SparseOptimizer(torch.optim.Optimizer):
                     if dense is None:
                         by_torch.append(dense := DenseStep(rule, group))
                     dense.tables[parameter] = table
-        steps = by_torch + by_rows
-        for each in steps:
-            for parameter, table in each.tables.items():
-                self.state[parameter] = table.state
-        return steps
+        self.state.update(fresh)  # only now that nothing was refused
+        return by_torch + by_rows
 
     def _look_after(self, parameter: Tensor, table: Table, group: Group) -> None:
         # A capturable parameter's memory, which has the mark that says so, may have moved.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsewise import _torch
-from sparsewise.backends import backend_for, is_capturing
+from sparsewise.backends import backend_for, is_capturing, reference
 from sparsewise.grad.summing import rows_and_values
 from sparsewise.match_dense import views
 from sparsewise.optim import options
@@ -30,7 +30,10 @@ class RowStep:
         self.parameter, self.table, self.group, self.tables = parameter, table, group, {parameter: table}
         state, shape, backend = table.state, parameter.shape, backend_for(parameter)
         self.backend, self.roles, self.formula = backend, rule.roles(group), rule.formula(group, state)
-        self.is_sparse = gradient.is_sparse
+        self.is_sparse, self.is_real = (
+            gradient.is_sparse,
+            backend is not reference or _torch.holds_data(parameter),
+        )
         self.lags = matched and (self.is_sparse or table.trainable is not None) and len(shape) > 0
         if not group.get("first_moment", True) and self._kind() == "rowwise":
             if group["betas"][0]:
@@ -50,8 +53,10 @@ class RowStep:
         self.is_new = "step" not in state or moments.IMPORTED in state
         for role in self.roles:
             self.is_new |= rule.keys[role] not in state
-        if is_capturing(parameter) and (
-            self.is_new or table.aside is not None or (self.lags and not table.backlog)
+        if (
+            backend.ON_DEVICE
+            and is_capturing(parameter)
+            and (self.is_new or table.aside is not None or (self.lags and not table.backlog))
         ):
             raise RuntimeError(
                 "This step sets up the optimizer's state, which a CUDA graph would do anew on each replay. "
@@ -63,7 +68,7 @@ class RowStep:
                 f"A parameter of shape {tuple(shape)} has a gradient of shape {tuple(gradient.shape)}. "
                 "Call zero_grad() after changing a parameter's shape."
             )
-        if self.is_sparse and _torch.holds_data(parameter):
+        if self.is_sparse and self.is_real:
             self.rows, self.values = rows_and_values(gradient, backend, not group.get("capturable"))
         else:
             self.rows, self.values = torch.arange(shape[0] if shape else 1, device=parameter.device), gradient
@@ -82,7 +87,7 @@ class RowStep:
         if self.is_new:
             pinned = table.offload and parameter.is_cuda
             moments.allocate(parameter, state, keys, self.roles, self._kind(), fill, pinned)
-        if not _torch.holds_data(parameter):
+        if not self.is_real:
             return
         if table.trainable is not None:
             table.trainable, rows = table.trainable.to(parameter.device), self.rows.view(-1)
@@ -92,11 +97,11 @@ class RowStep:
                 (kept,) = table.trainable[rows].nonzero(as_tuple=True)
                 self.rows, self.values = rows[kept], self.values[kept]
         if "slots" in state:
-            table.locked(table.arrays, parameter, self.backend)
+            table.locked(table.arrays, parameter, self.backend)  # moves the state to the parameter's device
             table.locked(moments.make_room, state, keys, self.rows.view(-1), fill)
 
     def run(self, skip: Tensor | None) -> None:
-        if _torch.holds_data(self.parameter):
+        if self.is_real:
             take_over(self.parameter, self.table)
             self.table.locked(self._run, skip)
 

@@ -76,8 +76,7 @@ class Table:
         _torch.marks(parameter)["table"] = self
 
     def arrays(self, weight: Tensor, backend: Backend, roles: Iterable[str] | None = None) -> Arrays:
-        """The state follows a parameter that has moved to another device or dtype."""
-        self.check_fit(weight)
+        """The state follows a parameter that has moved to another device or dtype. Call `check_fit` first."""
         state, keys, shape, device = self.state, self.keys, weight.shape, weight.device
         dtype, fields = arithmetic_dtype(weight.dtype), {}
         pinned, counters = self.offload and weight.is_cuda, device if backend.ON_DEVICE else _HOST
@@ -132,6 +131,7 @@ class Table:
         ):
             self.show()
         elif self.backlog is not None:
+            self.check_fit(weight)
             return lookup(self.arrays(weight, backend), *arguments)
         return lookup(Arrays(weight), *arguments)
 
@@ -161,6 +161,7 @@ class Table:
         return torch.empty(0, dtype=dtype, device=memory.device).set_(memory, offset, shape, strides)
 
     def _caught_up(self, stale: Tensor) -> Iterable[tuple[slice, Tensor]]:
+        self.check_fit(stale)
         arrays, start = self.arrays(stale, backend := backend_for(stale)), 0
         for rows in moments.chunks(torch.arange(len(stale), device=stale.device), stale):
             yield slice(start, start := start + len(rows)), backend.gather(arrays, rows, -1, False, False)[0]
@@ -207,6 +208,7 @@ class Table:
     def catch_up(self, parameter: Tensor, rows: Tensor) -> None:
         self.resume(parameter)
         if self.backlog is not None:
+            self.check_fit(parameter)
             (backend := backend_for(parameter)).catch_up(self.arrays(parameter, backend), rows)
 
     def flush(self, parameter: Tensor) -> None:
@@ -224,6 +226,7 @@ class Table:
                 _torch.marks(weight).pop("table", None)
 
     def _catch_up_all(self, weight: Tensor) -> None:
+        self.check_fit(weight)
         arrays = self.arrays(weight, backend := backend_for(weight))
         if self.moves_unseen_rows:
             self._make_room_for_unseen_rows()
