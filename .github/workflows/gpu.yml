@@ -22,7 +22,7 @@ jobs:
       - run: make bench DEVICE=cuda
         if: ${{ !cancelled() }}
       - name: Library, with the tests that need CUDA
-        run: make test-code
+        run: make test-code JOBS=1
         if: ${{ !cancelled() }}
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}

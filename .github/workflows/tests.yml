@@ -27,4 +27,10 @@ jobs:
         run: |
           python -m venv .venv
           .venv/bin/pip install --no-deps -c constraints.txt torch --index-url https://download.pytorch.org/whl/cpu
+      - uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cache/sparsewise-kernels
+            ~/.triton
+          key: kernels-${{ hashFiles('helpers/sparsewise/backends/**/*.py', 'constraints.txt') }}
       - run: .ci/run

@@ -9,7 +9,17 @@ from sphinx.application import Sphinx
 from sparsewise.course.error_index.pages import search_data
 
 ROOT = Path(__file__).parents[2]
-GUIDES = ["errors", "course", "api", "match-dense", "checkpoints", "diagnose", "trainers", "distributed"]
+GUIDES = [
+    "errors",
+    "course",
+    "api",
+    "gpu",
+    "match-dense",
+    "checkpoints",
+    "diagnose",
+    "trainers",
+    "distributed",
+]
 
 project = "sparsewise"
 extensions = ["myst_nb"]

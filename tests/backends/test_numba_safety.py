@@ -149,7 +149,7 @@ print(os.waitpid(child, 0)[1])
     assert python(STEP + forking).strip() == "0"
 
 
-def test_a_processor_without_wide_vectors_gives_the_same_bits(tmp_path):
+def test_a_processor_without_wide_vectors_gives_the_same_bits():
     script = """
 import torch, sparsewise as sw
 torch.manual_seed(0)
@@ -162,7 +162,7 @@ for ids in torch.randint(9000, (2, 9000)):
     optimizer.step()
 print(table.weight.view(torch.int32).sum().item())
 """
-    assert python(script, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path)) == python(script)
+    assert python(script, NUMBA_CPU_NAME="generic") == python(script)
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="reads x86 instructions")
@@ -206,6 +206,13 @@ def install_copy(folder):
     return {"PYTHONPATH": str(folder), "NUMBA_CACHE_DIR": ""}
 
 
+SMALL_KERNEL = """
+import sparsewise as sw
+from sparsewise.backends.numba.grouping import survey
+assert survey(0, 0, 1) == (False, True)
+"""
+
+
 def test_it_works_where_no_cache_can_be_written(tmp_path):
     environment = install_copy(tmp_path)
     # Files where the folders would go stop root too, which permissions do not.
@@ -216,18 +223,17 @@ def test_it_works_where_no_cache_can_be_written(tmp_path):
         blocked.touch()
     home = str(tmp_path / "home")
     assert str(tmp_path) in python(
-        STEP + "step(); print(sw.__file__)", HOME=home, XDG_CACHE_HOME=home, **environment
+        SMALL_KERNEL + "print(sw.__file__)", HOME=home, XDG_CACHE_HOME=home, **environment
     )
     assert not list(tmp_path.rglob("*.nbi"))
 
 
 def test_compiled_code_is_cached_until_any_kernel_file_changes(tmp_path):
     environment = install_copy(tmp_path)
-    script = (
-        STEP
-        + "step()\nfrom sparsewise.backends.numba import stepping\nprint(len(stepping.update.stats.cache_hits))"
-    )
-    hits = [python(script, **environment) for _ in range(2)]
+    script = SMALL_KERNEL + "print(len(survey.stats.cache_hits))"
+    hits = [python(script, **environment)]
+    (tmp_path / "sparsewise/backends/numba/grouping.py").touch()  # as a new checkout does
+    hits.append(python(script, **environment))
     with (tmp_path / "sparsewise/backends/numba/precision.py").open("a") as file:
         file.write("\n")
     assert [*map(int, hits), int(python(script, **environment))] == [0, 1, 0]

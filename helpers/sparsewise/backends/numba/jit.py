@@ -30,6 +30,12 @@ _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in _FILES))
 
 
 class _Cache(FunctionCache):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file._source_stamp = (
+            _SOURCES  # not the file's date, which each checkout and install changes
+        )
+
     def save_overload(self, *compiled: Any) -> None:
         # Two processes that save at once can give two kernels one file. A full disk costs only the next start's time.
         with contextlib.suppress(OSError), FileLock(Path(self.cache_path, "kernels.lock"), timeout=60):
