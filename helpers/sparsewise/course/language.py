@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor
 
 from sparsewise.course import movielens
-from sparsewise.course.timing import _wait_for
+from sparsewise.course.timing import wait_for
 
 NAME = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 SHAPE = {
@@ -111,9 +111,9 @@ class StepClock(transformers.TrainerCallback):
         self.ms: list[float] = []
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        _wait_for(args.device)
+        wait_for(args.device)
         self._started = time.perf_counter()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        _wait_for(args.device)
+        wait_for(args.device)
         self.ms.append(1000 * (time.perf_counter() - self._started))

@@ -9,10 +9,10 @@ import torch
 
 def time_ms(step: Callable[[], object], device: torch.device) -> float:
     """Milliseconds for one call of `step`, including the GPU work that it queued."""
-    _wait_for(device)
+    wait_for(device)
     started = time.perf_counter()
     step()
-    _wait_for(device)
+    wait_for(device)
     return 1000 * (time.perf_counter() - started)
 
 
@@ -21,6 +21,6 @@ def median_ms(step: Callable[[], object], device: torch.device, repeats: int = 9
     return statistics.median([time_ms(step, device) for _ in range(warmup + repeats)][warmup:])
 
 
-def _wait_for(device: torch.device) -> None:
+def wait_for(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
