@@ -31,6 +31,7 @@ jobs:
         with:
           path: |
             ~/.cache/sparsewise-kernels
+            ~/.cache/sparsewise-mypy
             ~/.triton
           key: kernels-${{ hashFiles('helpers/sparsewise/backends/**/*.py', 'constraints.txt') }}
       - run: .ci/run
