@@ -1,6 +1,7 @@
 import contextlib
 import importlib
 import os
+import signal
 from unittest import mock
 
 import pytest
@@ -29,6 +30,14 @@ def seeded_on_one_thread():
     torch.manual_seed(0)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_as_in_a_terminal():
+    """A job started in the background ignores Ctrl-C, and so would every process that a test starts."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture(scope="session")

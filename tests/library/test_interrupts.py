@@ -23,14 +23,6 @@ MODES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def ctrl_c_as_in_a_terminal():
-    """A job started in the background inherits an ignored Ctrl-C."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, inherited)
-
-
 class Run:
     def __init__(self, mode, steps):
         layer, options, matched = MODES[mode]
