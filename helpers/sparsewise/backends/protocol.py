@@ -26,6 +26,9 @@ class Arrays(NamedTuple):
     step: Tensor | None = None  # float64: the steps taken
     backlog: Backlog | None = None
     seed: int = 0  # of the rounding noise
+    # For a shard: its row `r` is row `first_row + r * row_step` of the whole table, which is what the noise hashes.
+    first_row: int = 0
+    row_step: int = 1
 
 
 class Bags(NamedTuple):

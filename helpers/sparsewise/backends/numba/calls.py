@@ -46,7 +46,7 @@ def _ids(ids: Tensor) -> Tensor:
 
 def _addresses(table: Arrays, shape: torch.Size) -> tuple[Any, ...]:
     """The arguments of `table_at`."""
-    weight, mean, square, _, _, _, slots, step, backlog, seed = table
+    weight, mean, square, _, _, _, slots, step, backlog, seed, _, _ = table
     behind: tuple[Any, ...] = _NO_BACKLOG
     if backlog is not None:
         last, history, clock = backlog
@@ -164,7 +164,7 @@ def catch_up(table: Arrays, rows: Tensor) -> None:
 def step(table: Arrays, rows: Tensor, gradient: Tensor, formula: Formula, skip: Tensor | None) -> None:
     if skip is not None and skip.item():
         return
-    weight, _, _, row_square, peak, velocity, _, _, backlog, _ = table
+    weight, _, _, row_square, peak, velocity, _, _, backlog, *_ = table
     if backlog is not None and (due := backlog.due()) is not None:
         catch_up(table, due)
     rows, gradient = _ids(rows), gradient.contiguous()

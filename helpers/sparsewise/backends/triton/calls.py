@@ -60,7 +60,7 @@ def _tiles(count: int, width: int, most_columns: int = 1024) -> tuple[tuple[int,
 
 def _table(table: Arrays) -> tuple[Any, ...]:
     """The first arguments of each kernel that reads rows."""
-    weight, mean, square, _, _, _, slots, step, backlog, seed = table
+    weight, mean, square, _, _, _, slots, step, backlog, seed, _, _ = table
     if backlog is None:
         return weight, mean, square, slots, step, None, None, None, 0, seed
     return weight, mean, square, slots, step, *backlog, backlog.history.shape[0] - 1, seed
