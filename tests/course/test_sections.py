@@ -1,11 +1,10 @@
-"""The checks that a chapter's sections can be rerun, and the advice after a failed assertion."""
+"""The checks that a chapter's sections can be rerun."""
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from sparsewise.course import reruns, sections, sliders
+from sparsewise.course import sections, sliders
 
 
 def chapter(*sources):
@@ -93,30 +92,3 @@ def test_a_section_that_changes_anothers_object_fails(monkeypatch, made, changed
     run_with_reruns(monkeypatch, *sources, changed, "## B", "print(shared)")
     with pytest.raises(AssertionError, match="Section 'B' changed `shared`, which belongs to 'A'"):
         run_with_reruns(monkeypatch, *sources, "## B", changed)
-
-
-def test_the_advice_names_the_latest_cells_that_the_failed_one_needs():
-    history = [
-        "",
-        "width = 1",
-        "def f(): return width",
-        "other = 2",
-        "oops(",
-        "auc = 0",
-        "auc = f()",
-        "assert auc",
-    ]
-    assert "the cells numbered [1], [2], [6] from top to bottom, then this one" in reruns.advice(history)
-    assert reruns.advice(["", "x = 0\nassert x"]).endswith("undo your edits and rerun it.")
-
-
-def test_a_real_kernel_gives_the_advice_once_and_only_for_a_claim_of_the_chapter():
-    start = "from sparsewise import course\nrun = course.start('x', 'cpu')\nrun = course.start('x', 'cpu')"
-    notebook = chapter(
-        start, "auc = 0.5", "assert auc > 0.6, 'Expected more'", "assert not auc, 'No inf checks'"
-    )
-    NotebookClient(notebook, allow_errors=True, kernel_name="python3").execute()
-    failed, other = (
-        "".join(output.get("text", "") for output in cell.outputs) for cell in notebook.cells[2:]
-    )
-    assert failed.count("rerun the cells numbered [2] from") == 1 and other == ""

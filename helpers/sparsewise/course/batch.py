@@ -19,7 +19,7 @@ import torch
 from traitlets.config import Config
 
 from sparsewise.backends import backend_name
-from sparsewise.course import sections
+from sparsewise.course import interpreter, sections
 from sparsewise.course.saving import tidy
 from sparsewise.course.settings import RECORD_VARIABLE, check_parameters, hardware, versions
 from sparsewise.course.sliders import TEST_VARIABLE
@@ -137,6 +137,8 @@ def execute(chapter: Path, executed: Path, parameters: dict[str, Any], rerun: bo
         os.environ[RECORD_VARIABLE] = str(record)
         try:
             notebook = nbformat.read(chapter, as_version=4)
+            if os.environ.get("TRITON_INTERPRET") == "1":
+                interpreter.shrink(notebook, chapter)
             papermill.execute_notebook(
                 sections.with_reruns(notebook) if rerun else notebook,
                 output,

@@ -17,7 +17,6 @@ import torch
 
 from sparsewise.backends import backend_name
 from sparsewise.course.plots import use_style
-from sparsewise.course.reruns import explain_failed_assertions
 
 DEVICES = ("auto", "cpu", "cuda")
 SIZES = ("small", "full")
@@ -86,7 +85,6 @@ def start(chapter: str, device: str = "auto", size: str = "small", seed: int = 0
     np.random.seed(seed)
     torch.manual_seed(seed)
     use_style()
-    explain_failed_assertions()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch's profiler logs each start and stop
     run.record()
     return run

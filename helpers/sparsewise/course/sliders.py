@@ -3,6 +3,8 @@
 import base64
 import html
 import io
+import itertools
+import math
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -16,7 +18,11 @@ from matplotlib.figure import Figure
 from sparsewise.course.tracebacks import format_error
 
 TEST_VARIABLE = "SPARSEWISE_TEST_SLIDERS"
-WAKE_UP = "Run the chapter to move the sliders: in JupyterLab, choose Run ▸ Run All Cells."
+MOST_SETTINGS = 64  # of one figure's sliders together: the site holds a picture for each
+WAKE_UP = (
+    "Run the chapter to move the sliders: in JupyterLab, choose Run ▸ Run All Cells. "
+    "They need a running kernel, and a reload loses them unless you have saved."
+)
 
 
 class Slider:
@@ -58,6 +64,7 @@ def explore(draw: Callable[..., Figure], **sliders: Slider) -> None:
     """
     start = {name: slider.start for name, slider in sliders.items()}
     if os.environ.get(TEST_VARIABLE) == "1":
+        settings_of(sliders)
         for name, slider in sliders.items():
             for end in (slider.values[0], slider.values[-1]):
                 if end != slider.start:
@@ -83,6 +90,18 @@ def explore(draw: Callable[..., Figure], **sliders: Slider) -> None:
     display(live)
     settings = "; ".join(slider.describe(name.replace("_", " ")) for name, slider in sliders.items())
     _display_still(first_png, f"{WAKE_UP} Shown here: {settings}.", live.model_id)
+
+
+def settings_of(sliders: dict[str, Slider]) -> list[dict[str, Any]]:
+    """Every combination of the sliders' values. The last slider changes fastest."""
+    count = math.prod(len(slider.values) for slider in sliders.values())
+    if count > MOST_SETTINGS:
+        raise ValueError(
+            f"These sliders have {count:,} settings, and the site draws at most {MOST_SETTINGS} ahead. "
+            "Give them fewer values."
+        )
+    combinations = itertools.product(*(slider.values for slider in sliders.values()))
+    return [dict(zip(sliders, values, strict=True)) for values in combinations]
 
 
 def _display_still(png: bytes, note: str, key: str) -> None:
