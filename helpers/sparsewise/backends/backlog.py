@@ -38,11 +38,17 @@ _FEWEST_SWEEPS = 16
 FROZEN = 2**31 - 1  # as a row's last step: it never falls behind
 
 
+def no_steps(count: int, device: torch.device) -> Tensor:
+    """Entries that change nothing."""
+    entries = torch.zeros(count, ENTRY_SIZE, dtype=torch.float64, device=device)
+    for ones in (WEIGHT_WEIGHT, MEAN_MEAN, SQUARE_SQUARE, slice(TERMS + 1, ANCHOR, 2)):
+        entries[:, ones].fill_(1.0)
+    return entries
+
+
 class Backlog(NamedTuple):
     last: Tensor  # int32: for each row, the step that it is current with
-    history: (
-        Tensor  # float64: a ring of entries by step; the extra final entry is what closed entries still lack
-    )
+    history: Tensor  # float64: a ring of entries by step, then one for what closed entries still lack
     clock: Tensor  # int64: the present step, and the first step whose entry is still open
 
     @classmethod
@@ -51,10 +57,7 @@ class Backlog(NamedTuple):
         if trainable is not None:
             last.masked_fill_(~trainable.to(device), FROZEN)
         entries = max(_FEWEST_SWEEPS, row_count // _ROWS_A_SWEEP) * SWEEP_EVERY + 2
-        history = torch.zeros(entries, ENTRY_SIZE, dtype=torch.float64, device=device)
-        for ones in (WEIGHT_WEIGHT, MEAN_MEAN, SQUARE_SQUARE, slice(TERMS + 1, ANCHOR, 2)):
-            history[:, ones].fill_(1.0)
-        return cls(last, history, torch.zeros(2, dtype=torch.int64, device=device))
+        return cls(last, no_steps(entries, device), torch.zeros(2, dtype=torch.int64, device=device))
 
     @property
     def sweeps(self) -> int:

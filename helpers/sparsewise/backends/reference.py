@@ -5,16 +5,13 @@ Its counters stay on the host, where their arithmetic costs no launches and floa
 
 from __future__ import annotations
 
-import ctypes
 import math
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from sparsewise.backends import backlog as layout
-from sparsewise.backends.atomic import all_at_once
-from sparsewise.backends.backlog import Backlog
+from sparsewise.backends import reference_history
 from sparsewise.backends.formula import (
     COLUMN_STRIDE,
     LOW_PRECISION,
@@ -88,7 +85,7 @@ def pool(table: Arrays, ids: Tensor, bags: Bags, padding: int, learning: bool, w
 
 def catch_up(table: Arrays, rows: Tensor) -> None:
     table, rows = _as_real(table), rows.to(table.weight.device)
-    all_at_once(*_writes(table, rows, *_read(table, rows), stepped=False))
+    _write(table, rows, *_read(table, rows), stepped=False)
 
 
 def step(table: Arrays, rows: Tensor, gradient: Tensor, formula: Formula, skip: Tensor | None) -> None:
@@ -96,36 +93,34 @@ def step(table: Arrays, rows: Tensor, gradient: Tensor, formula: Formula, skip: 
         return
     table, rows, backlog = _as_real(table), rows.reshape(-1), table.backlog
     assert table.step is not None
-    count = ctypes.c_double.from_address(table.step.data_ptr()).value + 1  # far quicker than `item`
     if backlog is not None and (due := backlog.due()) is not None:
         catch_up(table, due)
-    f = at_step(Formula._make(map(float, formula)), count, float)
+    f = at_step(Formula._make(map(float, formula)), _steps_taken(table) + 1, float)
     weight, moments = _read(table, rows)
     gradient = torch.view_as_real(gradient.resolve_conj()) if gradient.is_complex() else gradient
     weight = _apply(f, weight, _flat(gradient).to(weight.dtype), moments)
-    writes = [*_writes(table, rows, weight, moments, stepped=True), partial(table.step.fill_, count)]
+    _write(table, rows, weight, moments, stepped=True)
+    table.step.add_(1)
     if backlog is not None:
-        from sparsewise.backends.numba.history import advanced  # loads numba
-
-        writes += advanced(backlog, f, table.square is not None, weight.dtype == torch.float64)
-    all_at_once(*writes)
+        reference_history.advance(backlog, f, table.square is not None, weight.dtype)
 
 
-def _writes(
-    table: Arrays, rows: Tensor, weight: Tensor, moments: Moments, stepped: bool
-) -> list[partial[Tensor]]:
-    writes = [partial(table.weight.index_copy_, 0, rows, _narrow(weight, table, rows, stepped))]
+def _write(table: Arrays, rows: Tensor, weight: Tensor, moments: Moments, stepped: bool) -> None:
+    # Whatever takes memory comes before the first write, so that running out of it changes nothing.
+    writes = [(table.weight, rows, _narrow(weight, table, rows, stepped))]
     slots = _slots(table, rows)
     for role, values in moments.items():
         stored = getattr(table, role)
         values = values.reshape(len(rows), *stored.shape[1:]).to(stored.device)
-        writes.append(partial(stored.index_copy_, 0, slots.to(stored.device), values))
-        if table.slots is not None and not stepped:
-            writes.append(partial(stored[0].zero_))
+        writes.append((stored, slots.to(stored.device), values))
     if table.backlog is not None:
-        last, rows, now = table.backlog.last, rows.cpu(), table.backlog.clock.tolist()[0]
-        writes.append(partial(last.index_copy_, 0, rows, last[rows].clamp(min=now + stepped)))
-    return writes
+        last, on_host, now = table.backlog.last, rows.cpu(), table.backlog.clock.tolist()[0]
+        writes.append((last, on_host, last[on_host].clamp(min=now + stepped)))
+    for stored, places, values in writes:
+        stored.index_copy_(0, places, values)
+    if table.slots is not None and not stepped:
+        for role in moments:
+            getattr(table, role)[0].zero_()  # unseen rows share this slot
 
 
 def _apply(f: Coefficients, weight: Tensor, gradient: Tensor, moments: Moments) -> Tensor:
@@ -168,21 +163,13 @@ def _read(table: Arrays, rows: Tensor) -> tuple[Tensor, Moments]:
         if (stored := getattr(table, role)) is not None
     }
     if table.backlog is not None:
-        weight = _catch_up(table.backlog, rows.cpu(), weight, moments)
+        weight = _catch_up(reference_history.missed_by(table.backlog, rows.cpu()), weight, moments)
     return weight, moments
 
 
-def _catch_up(backlog: Backlog, rows: Tensor, weight: Tensor, moments: Moments) -> Tensor:
-    (now, first_open), history = backlog.clock.tolist(), backlog.history
-    last, ring = backlog.last[rows].long().clamp(max=now), len(history) - 1
-    entry = history[last % ring]
-    # The entry of the present step changes nothing, which is all that open entries lack.
-    rest = history[torch.where(last < first_open, ring, now % ring)]
-    entry[:, :4] = (rest[:, :4].view(-1, 2, 2, 1) * entry[:, :4].view(-1, 1, 2, 2)).sum(2).flatten(1)
-    entry[:, layout.SQUARE_SQUARE] *= rest[:, layout.SQUARE_SQUARE]
-    entry[:, layout.TERMS : layout.ANCHOR : 2] *= rest[:, layout.WEIGHT_WEIGHT, None]
-    pairs = int(entry[:, layout.PAIRS].max()) if len(rows) else 0
-    column = entry.to(weight.dtype).to(weight.device).T[:, :, None]
+def _catch_up(missed: Tensor, weight: Tensor, moments: Moments) -> Tensor:
+    pairs = int(missed[:, layout.PAIRS].max()) if len(missed) else 0
+    column = missed.to(weight.dtype).to(weight.device).T[:, :, None]
     caught_up = weight * column[layout.WEIGHT_WEIGHT]
     mean, square = moments.get("mean"), moments.get("square")
     if mean is not None and square is not None:
@@ -201,9 +188,10 @@ def _narrow(weight: Tensor, table: Arrays, rows: Tensor, stepped: bool) -> Tenso
     """Rows in the table's shape and dtype, rounded up or down at random so that the mean is kept."""
     dtype = table.weight.dtype
     if dtype in LOW_PRECISION:
-        key = noise_key(table.seed, 0 if table.step is None else int(table.step), stepped)
+        key = noise_key(table.seed, _steps_taken(table), stepped)
+        whole_rows = table.first_row + rows * table.row_step
         columns = torch.arange(weight.shape[1], device=weight.device) * COLUMN_STRIDE
-        noise = (mix(mix(mix(rows) + key)[:, None] + columns) >> 8).float() * 2.0**-24
+        noise = (mix(mix(mix(whole_rows) + key)[:, None] + columns) >> 8).float() * 2.0**-24
         info = torch.finfo(dtype)
         power_of_two = (weight.view(torch.int32) & 0x7F800000).view(torch.float32)
         spacing = (power_of_two * info.eps).clamp(max(info.tiny * info.eps, 2.0**-126), 2.0**120)
@@ -216,6 +204,10 @@ def _narrow(weight: Tensor, table: Arrays, rows: Tensor, stepped: bool) -> Tenso
 def noise_key(seed: int, steps_taken: int, stepped: bool) -> int:
     """A step and a catch-up round with different noise."""
     return mix(mix(seed) + steps_taken + 1 if stepped else ~(mix(seed) + steps_taken))
+
+
+def _steps_taken(table: Arrays) -> int:
+    return 0 if table.step is None else int(table.step)
 
 
 def _as_real(table: Arrays) -> Arrays:
