@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparsewise as sw
 from library_tools import ROWS, assert_same_weights, batches, loss_of, make_model, train
@@ -75,3 +76,26 @@ def test_max_grad_norm_clips_all_groups_together(device):
         assert nn.utils.clip_grad_norm_(theirs.parameters(), 0.05) > 0.05
         optimizer.step()
     assert_same_weights(ours, theirs)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        self.count += not operator.is_view
+        return operator(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("name", ["clip_grad_norm_", "clip_grad_value_"])
+def test_many_dense_parameters_take_about_as_many_operators_as_in_torch(name):
+    counts = []
+    for home in sw, nn.utils:
+        parameters = [nn.Parameter(torch.zeros(3)) for _ in range(100)]
+        for parameter in parameters:
+            parameter.grad = torch.ones(3)
+        with Operators() as operators:
+            getattr(home, name)(parameters, 0.5)
+        counts.append(operators.count)
+    assert counts[0] <= counts[1] + 2  # on a CPU, ours looks whether there is anything to scale

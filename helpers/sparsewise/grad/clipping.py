@@ -1,29 +1,80 @@
-"""torch's two gradient clips, for any mix of sparse and dense gradients."""
+"""torch's two gradient clips, for any mix of sparse, dense and sharded gradients."""
 
 from __future__ import annotations
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable
 from types import GeneratorType
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from sparsewise._torch import holds_data
 from sparsewise.backends import backend_for
 from sparsewise.grad.ownership import as_list, coalesce_grads_
+from sparsewise.table.shard import Shard, shard_of
 
 
-def _with_gradients(parameters: Tensor | Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    """Each gradient and its stored numbers, with duplicates summed."""
-    listed = as_list(parameters)
-    if not listed and isinstance(parameters, GeneratorType):
-        warnings.warn("Nothing to clip: the generator is used up. Pass a new one, or a list.", stacklevel=3)
-    coalesce_grads_(listed)
-    gradients = [gradient.detach() for parameter in listed if (gradient := parameter.grad) is not None]
-    return [(gradient, gradient._values() if gradient.is_sparse else gradient) for gradient in gradients]
+class _Gradients:
+    """The stored numbers of each gradient, with duplicates summed, sorted by which ranks hold them."""
+
+    def __init__(self, parameters: Tensor | Iterable[Tensor]) -> None:
+        listed = as_list(parameters)
+        if not listed and isinstance(parameters, GeneratorType):
+            warnings.warn(
+                "Nothing to clip: the generator is used up. Pass a new one, or a list.", stacklevel=4
+            )
+        self.whole: list[Tensor] = []
+        self.of_shards: list[Tensor] = []
+        self.by_mesh: defaultdict[Any, list[Any]] = defaultdict(list)  # DTensors, as FSDP2 makes them
+        self.shard: Shard | None = None  # any one can speak for all
+        self.has_unstored_zeros = False
+        for parameter in listed:
+            if (gradient := parameter.grad) is None:
+                continue
+            if gradient.is_sparse:
+                coalesce_grads_(parameter)
+                self._add_sparse(parameter.grad, shard_of(parameter))
+            elif hasattr(gradient, "device_mesh"):
+                self.by_mesh[gradient.device_mesh].append(gradient)
+            else:
+                self.whole.append(gradient)
+
+    def _add_sparse(self, gradient: Any, shard: Shard | None) -> None:
+        values = gradient._values()
+        self.has_unstored_zeros |= values.numel() < gradient.numel()
+        if shard is not None:
+            self.shard = shard
+            self.of_shards.append(values)
+        else:  # torch has no infinity norm of an empty tensor
+            self.whole.append(values if values.numel() else values.new_zeros(1))
+
+    def norm(self, norm_type: float, foreach: bool | None) -> Tensor:
+        """The same number on every rank."""
+        norms = [get_total_norm(self.whole, norm_type, foreach=foreach)] if self.whole else []
+        for gradients in self.by_mesh.values():
+            norm: Any = get_total_norm(gradients, norm_type, foreach=foreach)
+            norms.append(norm.full_tensor())
+        if self.shard is not None:
+            here = get_total_norm(self.of_shards, norm_type, foreach=foreach)
+            norms.append(self.shard.joint_norm(here, norm_type))
+        if norm_type < 0 and self.has_unstored_zeros:
+            return torch.zeros_like(norms[0])
+        return norms[0] if len(norms) == 1 else get_total_norm(norms, norm_type)
+
+    def on_this_rank(self) -> list[list[Tensor]]:
+        """In lists of one device and dtype, each of which torch can change with one launch."""
+        local = [gradient.to_local() for gradients in self.by_mesh.values() for gradient in gradients]
+        alike = defaultdict(list)
+        for values in (*self.whole, *self.of_shards, *local):
+            alike[values.device, values.dtype].append(values)
+        return list(alike.values())
 
 
+@torch.no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,
@@ -33,33 +84,35 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scale the gradients so that their joint norm is at most `max_norm`; return the norm they had.
 
+    With sharded tables or DTensors, the norm is that of the whole model, and every rank must call this.
+
     >>> table = torch.nn.Embedding(5, 1, sparse=True)
     >>> table(torch.tensor([2, 2, 2])).sum().backward()
     >>> clip_grad_norm_(table.parameters(), 1.0)
     tensor(3.)
     """
-    gradients, norm_type = _with_gradients(parameters), float(norm_type)
-    measured = [
-        # The zeros that are not stored decide a negative norm, and the norm of an empty gradient.
-        values.new_zeros(1)
-        if values.numel() < gradient.numel() and (norm_type < 0 or not values.numel())
-        else values
-        for gradient, values in gradients
-    ]
-    norm = torch.nn.utils.get_total_norm(measured, norm_type, error_if_nonfinite, foreach)
+    gradients = _Gradients(parameters)
+    norm = gradients.norm(float(norm_type), foreach)
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(
+            f"The gradients' norm is non-finite ({norm.item()}), so they cannot be clipped. "
+            "Skip this step, or pass error_if_nonfinite=False to scale them anyway."
+        )
     factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
     free_to_read = factor.is_cpu and holds_data(factor) and not backend_for(factor).ON_DEVICE
     if not (free_to_read and factor == 1):
-        for _, values in gradients:
-            values.mul_(factor.to(values.device))
+        for alike in gradients.on_this_rank():
+            torch._foreach_mul_(alike, factor.to(alike[0].device))
     return norm
 
 
+@torch.no_grad()
 def clip_grad_value_(
     parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
 ) -> None:
     """Clamp each element of the summed gradients to ±`clip_value`. `foreach` cannot change the result."""
     if not clip_value >= 0:
         raise ValueError(f"clip_value is {clip_value}. It bounds a magnitude, so pass 0 or more.")
-    for _, values in _with_gradients(parameters):
-        values.clamp_(-float(clip_value), float(clip_value))
+    for alike in _Gradients(parameters).on_this_rank():
+        torch._foreach_clamp_min_(alike, -float(clip_value))
+        torch._foreach_clamp_max_(alike, float(clip_value))

@@ -20,6 +20,9 @@ class Shard(Protocol):
     def from_checkpoint(self, whole: Tensor) -> Tensor:
         """The reverse. It also takes a plain tensor with all of the table's rows."""
 
+    def joint_norm(self, norm: Tensor, norm_type: float) -> Tensor:
+        """The norm over all ranks, from each one's. All ranks must call it."""
+
 
 def shard_of(parameter: Tensor) -> Shard | None:
     return vars(parameter).get("shard")
