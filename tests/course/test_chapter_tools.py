@@ -110,38 +110,6 @@ def test_a_long_message_is_cut_and_says_so():
     assert tracebacks.format_error(ValueError("first\n\na\nb")).endswith("ValueError: first\n[2 more lines]")
 
 
-@pytest.mark.parametrize(
-    ("attempt", "expected", "correct"),
-    [
-        (torch.eye(2).to_sparse(), torch.eye(2), True),
-        (torch.ones(2), torch.ones(1, 2), False),
-        (torch.tensor([1, 2]), [1, 2], True),
-        ([1, 2], torch.tensor([1.0, 2.0]), True),
-        (1.00001, 1.0, True),
-        (1_000_001, 1_000_000, False),
-        (float("nan"), 1.0, False),
-        ({"a": [1.0, "x"]}, {"a": (1, "x")}, True),
-        ({"a": 1}, {"a": 1, "b": 2}, False),
-        (torch.ones(2), "text", False),
-        ("text", 1.0, False),
-        (None, torch.zeros(2), False),
-        (..., [1], False),
-        (True, False, False),
-    ],
-)
-def test_exercises_tell_right_from_wrong(attempt, expected, correct):
-    assert course.check(attempt, expected).correct is correct
-    if correct:
-        course.check_solution(attempt, expected)
-    else:
-        with pytest.raises(AssertionError, match="expected"):
-            course.check_solution(attempt, expected)
-
-
-def test_an_attempt_stays_text_in_html():
-    assert "&lt;b&gt;bold" in course.check("<b>bold</b>", "plain")._repr_html_()
-
-
 @pytest.fixture
 def shown(monkeypatch):
     """Stands in for the notebook's output area."""
@@ -217,14 +185,6 @@ def test_tidy_leaves_what_reads_without_a_kernel():
     assert cell.metadata == {"tags": ["solution", "hide-input"], "jupyter": {"source_hidden": True}}
     assert cell.outputs[0].text == "100%\ntorch/__init__.py:1: Warning\n"
     assert [set(output.data) for output in cell.outputs[1:]] == [{"text/plain", "text/html"}]
-
-
-@pytest.mark.parametrize(
-    ("attempt", "blank"),
-    [(None, True), ([None, None], True), ({"a": None}, True), ([None, 1], False), ([], False)],
-)
-def test_an_untouched_exercise_is_not_called_wrong(attempt, blank):
-    assert course.check(attempt, [1, 2]).headline == ("Not attempted yet." if blank else "✗ Not yet.")
 
 
 def test_a_deep_traceback_keeps_both_ends(capsys):

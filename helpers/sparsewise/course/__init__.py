@@ -1,6 +1,6 @@
 """What only the notebooks use: data, models, plots, sliders and exercises. Needs the `course` extra."""
 
-from sparsewise.course.exercises import Exercise, check, check_solution, exercise
+from sparsewise.course.exercises import Exercise, exercise
 from sparsewise.course.plots import COLORS, draw_table
 from sparsewise.course.settings import Run, start
 from sparsewise.course.sliders import Slider, explore
@@ -12,8 +12,6 @@ __all__ = [
     "Exercise",
     "Run",
     "Slider",
-    "check",
-    "check_solution",
     "draw_table",
     "exercise",
     "expect_error",

@@ -1,78 +1,35 @@
 """Exercises that check themselves. Each chapter's own is a module in `puzzles`."""
 
-import html
+import dis
 import importlib
+import inspect
 import pkgutil
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from numbers import Real
-from pprint import pformat
 from typing import Any
 
-import numpy as np
 import torch
 
 from sparsewise.course import puzzles
-
-_NUMERIC = (torch.Tensor, np.ndarray, np.bool_, Real)
+from sparsewise.course.matching import matches
+from sparsewise.course.verdicts import CORRECT, UNTOUCHED, WRONG, Part, Verdict, first_line
 
 Answer = Callable[..., Any]
-
-
-@dataclass
-class Verdict:
-    """What a notebook shows of an attempt: nothing until there is one, and the expected result folded."""
-
-    attempt: Any
-    expected: Any
-    correct: bool
-    hint: str = ""
-    given: tuple | None = None  # the arguments that the attempt went wrong on
-
-    @property
-    def headline(self) -> str:
-        if self.correct:
-            return "✓ Correct."
-        return "✗ Not yet." if self.hint or not _is_blank(self.attempt) else "Not attempted yet."
-
-    def comparison(self) -> dict[str, str]:
-        given = {} if self.given is None else {"given": "\n".join(map(_show, self.given))}
-        return {**given, "expected": _show(self.expected), "yours": _show(self.attempt)}
-
-    def __repr__(self) -> str:
-        if self.hint:  # plain text cannot fold the comparison away
-            return f"{self.headline} {self.hint}"
-        return f"{self.headline}\n{_as_text(self.comparison())}" if self._is_wrong else self.headline
-
-    def _repr_html_(self) -> str:
-        hint = "".join(
-            f"<code>{part}</code>" if number % 2 else part
-            for number, part in enumerate(html.escape(self.hint).split("`"))
-        )
-        page = f"<p><b>{self.headline}</b> {hint}</p>"
-        if self._is_wrong:
-            parts = "".join(
-                f"<p><b>{name}</b></p><pre>{html.escape(text)}</pre>"
-                for name, text in self.comparison().items()
-            )
-            page += (
-                f"<details><summary>Still stuck? Compare with the expected result</summary>{parts}</details>"
-            )
-        return page
-
-    @property
-    def _is_wrong(self) -> bool:
-        return self.headline.startswith("✗")
 
 
 @dataclass
 class Exercise:
     """A function for the reader to write, which must agree with `by_torch` on every generated case.
 
-    `make_case(number)` returns the arguments, and may draw on torch's generator. `call(function, *arguments)`
-    returns what is compared, where that is not the function's own result. `hint` is for a wrong answer that
-    is none of the known mistakes.
+    Args:
+        make_case: Gives the arguments for any number from 0 up, and may draw on torch's generator. The reader
+            is shown the first case that fails, so the early ones should be small.
+        by_torch: The right answer.
+        hint: How to go about it, for a wrong answer that is none of the known mistakes.
+        call: `call(function, *arguments)` gives what is compared, where that is not the function's own result.
+        describe: `describe(*arguments)` gives what the reader sees of an input, by name. The default is the
+            arguments themselves, which says too little of a model or an optimizer.
+        parts: Names for the members of a result that is a tuple.
 
     >>> double = Exercise(lambda number: (torch.randn(3),), lambda x: 2 * x, "Add `x` to itself.")
     >>> @double.mistake("That squares it.")
@@ -88,13 +45,16 @@ class Exercise:
     by_torch: Answer
     hint: str
     call: Callable[..., Any] = lambda function, *arguments: function(*arguments)
-    cases: int = 8
+    describe: Callable[..., Mapping[str, Any]] | None = None
+    parts: tuple[str, ...] = ()
+    cases: int = 24
     rtol: float = 1e-4
     atol: float = 1e-6
     mistakes: dict[Answer, str] = field(default_factory=dict)
+    _known_results: dict[Answer, list[Any]] = field(default_factory=dict, init=False, repr=False)
 
     def mistake(self, hint: str) -> Callable[[Answer], Answer]:
-        """Register a likely wrong answer. An attempt that behaves as it does gets this hint."""
+        """Register a likely wrong answer. An attempt that behaves as it does on every case gets this hint."""
 
         def register(wrong: Answer) -> Answer:
             self.mistakes[wrong] = hint
@@ -106,19 +66,30 @@ class Exercise:
         """Try the reader's function on every case. A wrong answer does not stop the notebook."""
         if not callable(attempt):
             raise TypeError("Pass the function itself, as in check(my_function), without calling it.")
-        results, expected = self.results(attempt), self.results(self.by_torch)
-        right = self._agreement(results, expected)
-        if all(right) or _is_blank(results):
-            return Verdict(results[0], expected[0], all(right))
+        if _is_stub(attempt):
+            return Verdict(UNTOUCHED)
+        results, expected = self.results(attempt), self._results_of_known(self.by_torch)
+        right = self.agreement(results, expected)
+        if all(right):
+            return Verdict(CORRECT)
         number = right.index(False)
-        with torch.random.fork_rng(devices=[]):
-            given = self._case(number)
-        hint = self._hint(results, expected, number)
-        return Verdict(results[number], expected[number], False, hint, given)
+        given, parts = self._described(number), self._parts(results[number], expected[number])
+        for wrong, hint in self.mistakes.items():
+            if all(self.agreement(results, self._results_of_known(wrong))):
+                return Verdict(WRONG, hint, "", given, parts)
+        if all(result is None for result in results):
+            finding = "It returned None. Is a `return` missing?"
+        else:
+            finding = (
+                f"It is right on {sum(right)} of {self.cases} inputs. On this one, {_difference(parts)}."
+            )
+        return Verdict(WRONG, finding, self.hint, given, parts)
 
     def check_solution(self, solution: Answer) -> None:
         """As `check`, for the folded solution: silent when right, an error when wrong."""
-        _insist(self.check(solution))
+        verdict = self.check(solution)
+        if not verdict.correct:
+            raise AssertionError(f"The solution does not give the expected result.\n{verdict.comparison()}")
 
     def results(self, function: Answer) -> list[Any]:
         """What `function` returns or raises on each case."""
@@ -134,31 +105,37 @@ class Exercise:
                     results.append(error)
         return results
 
+    def agreement(self, ours: list[Any], theirs: list[Any]) -> list[bool]:
+        return [matches(a, b, self.rtol, self.atol) for a, b in zip(ours, theirs, strict=True)]
+
+    def _results_of_known(self, function: Answer) -> list[Any]:
+        if function not in self._known_results:
+            self._known_results[function] = self.results(function)
+        return self._known_results[function]
+
     def _case(self, number: int) -> tuple:
         torch.default_generator.manual_seed(number)
         return self.make_case(number)
 
-    def _agreement(self, ours: list[Any], theirs: list[Any]) -> list[bool]:
-        return [_matches(a, b, self.rtol, self.atol) for a, b in zip(ours, theirs, strict=True)]
+    def _described(self, number: int) -> Mapping[str, Any]:
+        with torch.random.fork_rng(devices=[]):
+            arguments = self._case(number)  # afresh, since the attempt may have written to its own
+        if self.describe:
+            return self.describe(*arguments)
+        return inspect.signature(self.by_torch).bind(*arguments).arguments
 
-    def _hint(self, results: list[Any], expected: list[Any], number: int) -> str:
-        result = results[number]
-        likeness = {
-            hint: self._agreement(results, self.results(wrong)) for wrong, hint in self.mistakes.items()
-        }
-        if alike := [hint for hint, agrees in likeness.items() if agrees[number]]:
-            return max(alike, key=lambda hint: sum(likeness[hint]))
-        if isinstance(result, Exception):
-            return f"It raised `{traceback.format_exception_only(result)[0].splitlines()[0]}`. {self.hint}"
-        if all(self._agreement(results, [result] * self.cases)):
-            return f"It gives the same answer for all {self.cases} inputs. {self.hint}"
-        if (
-            torch.is_tensor(result)
-            and torch.is_tensor(wanted := expected[number])
-            and result.shape != wanted.shape
-        ):
-            return f"Its shape is {tuple(result.shape)}, and should be {tuple(wanted.shape)}. {self.hint}"
-        return f"It is right on {sum(self._agreement(results, expected))} of {self.cases} inputs. {self.hint}"
+    def _parts(self, result: Any, expected: Any) -> list[Part]:
+        if isinstance(expected, tuple) and isinstance(result, tuple | list) and len(result) == len(expected):
+            names = self.parts or [f"result {place + 1}" for place in range(len(expected))]
+            return [self._part(*members) for members in zip(names, expected, result, strict=True)]
+        return [self._part("", expected, result)]
+
+    def _part(self, name: str, expected: Any, yours: Any) -> Part:
+        wrong_cells = None
+        if torch.is_tensor(yours) and torch.is_tensor(expected) and yours.shape == expected.shape:
+            ours, theirs = (tensor.detach().to_dense().cpu().double() for tensor in (yours, expected))
+            wrong_cells = ~torch.isclose(ours, theirs, self.rtol, self.atol, equal_nan=True)
+        return Part(name, expected, yours, matches(yours, expected, self.rtol, self.atol), wrong_cells)
 
 
 def exercise(name: str) -> Exercise:
@@ -172,74 +149,27 @@ def exercise_names() -> list[str]:
     return [module.name for module in pkgutil.iter_modules(puzzles.__path__)]
 
 
-def check(attempt: Any, expected: Any, *, rtol: float = 1e-4, atol: float = 1e-6) -> Verdict:
-    """Compare one result with the expected one. A wrong answer does not stop the notebook.
-
-    Both may be tensors of any layout, numbers, text, or lists and dicts of them.
-
-    >>> check([1.0, 2.0], [1, 3])
-    ✗ Not yet.
-    expected:
-    [1, 3]
-    yours:
-    [1.0, 2.0]
-    """
-    return Verdict(attempt, expected, _matches(attempt, expected, rtol, atol))
-
-
-def check_solution(solution: Any, expected: Any, *, rtol: float = 1e-4, atol: float = 1e-6) -> None:
-    """As `check`, for the folded solution: silent when right, an error when wrong."""
-    _insist(check(solution, expected, rtol=rtol, atol=atol))
-
-
-def _insist(verdict: Verdict) -> None:
-    if not verdict.correct:
-        raise AssertionError(
-            f"The solution does not give the expected result.\n{_as_text(verdict.comparison())}"
-        )
-
-
-def _as_text(parts: dict[str, str]) -> str:
-    return "\n".join(f"{name}:\n{text}" for name, text in parts.items())
-
-
-def _is_blank(attempt: Any) -> bool:
-    if isinstance(attempt, Mapping):
-        attempt = list(attempt.values())
-    if isinstance(attempt, list | tuple):
-        return bool(attempt) and all(map(_is_blank, attempt))
-    return attempt is None or attempt is ...
-
-
-def _matches(attempt: Any, expected: Any, rtol: float, atol: float) -> bool:
-    if isinstance(expected, Exception):
-        return type(attempt) is type(expected) and str(attempt)[:30] == str(expected)[:30]  # sizes come later
-    if isinstance(expected, Mapping):
-        same_keys = isinstance(attempt, Mapping) and attempt.keys() == expected.keys()
-        return same_keys and all(_matches(attempt[key], expected[key], rtol, atol) for key in expected)
-    if isinstance(expected, list | tuple):
-        if isinstance(attempt, torch.Tensor | np.ndarray):
-            attempt = _dense(attempt).tolist()
-        same_length = isinstance(attempt, list | tuple) and len(attempt) == len(expected)
-        return same_length and all(_matches(a, e, rtol, atol) for a, e in zip(attempt, expected, strict=True))
-    if not isinstance(expected, _NUMERIC):
-        return not isinstance(attempt, _NUMERIC) and bool(attempt == expected)
-    try:
-        ours, theirs = _dense(attempt), _dense(expected)
-    except (TypeError, ValueError, RuntimeError):  # not numbers at all
+def _is_stub(function: Answer) -> bool:
+    """Whether its whole body is `return None`, `pass` or `...`."""
+    if not inspect.isfunction(function):
         return False
-    if not (
-        expected.is_floating_point() if torch.is_tensor(expected) else np.asarray(expected).dtype.kind == "f"
-    ):
-        rtol = 0.0  # a count that is off by one is wrong, however large
-    return ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
+    steps = [step for step in dis.get_instructions(function) if step.opname not in ("RESUME", "NOP")]
+    return all("CONST" in step.opname or "RETURN" in step.opname for step in steps) and all(
+        step.argval is None for step in steps
+    )
 
 
-def _dense(value: Any) -> torch.Tensor:
-    if isinstance(value, torch.Tensor):
-        return value.detach().to_dense().cpu().double()
-    return torch.tensor(value, dtype=torch.float64)
-
-
-def _show(value: Any) -> str:
-    return pformat(value, width=60, sort_dicts=False)
+def _difference(parts: list[Part]) -> str:
+    """How a result differs from the expected one, to end a sentence."""
+    if len(parts) > 1:
+        return " and ".join(f"`{part.name}` is {'right' if part.right else 'wrong'}" for part in parts)
+    expected, yours = parts[0].expected, parts[0].yours
+    if isinstance(yours, Exception):
+        return f"it raised `{first_line(yours)}`"
+    if yours is None:
+        return "it returned None"
+    if isinstance(expected, tuple):
+        return f"it did not return {len(expected)} results"
+    if torch.is_tensor(yours) and torch.is_tensor(expected) and yours.shape != expected.shape:
+        return f"its shape is {tuple(yours.shape)}, and should be {tuple(expected.shape)}"
+    return "it differs"

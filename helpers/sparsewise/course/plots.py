@@ -1,29 +1,50 @@
 """The look that all figures share, and the picture of a tiny table that many chapters draw."""
 
+import io
+from typing import Any
+
 import matplotlib as mpl
 import torch
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
 # The Okabe-Ito palette, which readers with a colour deficiency can tell apart.
-_GREY, _ORANGE, _BLUE, _GREEN = "#555555", "#E69F00", "#0072B2", "#009E73"
-_RED, _SKY, _PINK, _BROWN = "#D55E00", "#56B4E9", "#CC79A7", "#8C6D31"
+GREY, ORANGE, BLUE, GREEN = "#555555", "#E69F00", "#0072B2", "#009E73"
+RED, SKY, PINK, BROWN = "#D55E00", "#56B4E9", "#CC79A7", "#8C6D31"
 
 COLORS = {
-    "dense": _GREY,  # torch's optimizers on dense gradients: the reference
-    "Adam": _GREY,
-    "AdamW": _GREY,
-    "sparse": _ORANGE,  # stock torch on sparse gradients
-    "SparseAdam": _ORANGE,
-    "SGD": _PINK,
-    "FBGEMM": _BROWN,
-    "sparsewise": _BLUE,  # lazy, with full moments
-    "full": _BLUE,
-    "touched": _SKY,
+    "dense": GREY,  # torch's optimizers on dense gradients: the reference
+    "Adam": GREY,
+    "AdamW": GREY,
+    "sparse": ORANGE,  # stock torch on sparse gradients
+    "SparseAdam": ORANGE,
+    "SGD": PINK,
+    "FBGEMM": BROWN,
+    "sparsewise": BLUE,  # lazy, with full moments
+    "full": BLUE,
+    "touched": SKY,
     "rowwise": "#332288",
-    "match_dense": _GREEN,
-    "broken": _RED,  # the failure that a chapter is about
+    "match_dense": GREEN,
+    "broken": RED,  # the failure that a chapter is about
 }
+
+
+class Picture(Figure):
+    """A figure that pyplot does not know of, so a notebook shows it once: where it is the result of a cell."""
+
+    def _repr_png_(self) -> bytes:
+        png = io.BytesIO()
+        self.savefig(png, format="png", bbox_inches="tight")
+        return png.getvalue()
+
+
+def subplots(
+    rows: int = 1, columns: int = 1, size: tuple[float, float] = (6.4, 3.2), **options: Any
+) -> tuple[Figure, Any]:
+    """As `plt.subplots`, for a function that returns its figure. `size` is in inches."""
+    figure = Picture(figsize=size)
+    return figure, figure.subplots(rows, columns, **options)
 
 
 def use_style() -> None:
@@ -38,7 +59,7 @@ def use_style() -> None:
             "axes.axisbelow": True,
             "axes.titlesize": 11,
             "axes.titlelocation": "left",
-            "axes.prop_cycle": cycler(color=[_BLUE, _ORANGE, _GREEN, _RED, _PINK, _SKY, _GREY, _BROWN]),
+            "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, RED, PINK, SKY, GREY, BROWN]),
             "grid.color": "#E6E6E6",
             "lines.linewidth": 2,
             "legend.frameon": False,
@@ -66,7 +87,7 @@ def draw_table(
     else:
         ids, values = list(range(len(table))), table.double()
     limit = limit or values.nan_to_num(0, 0, 0).abs().max().item() or 1.0
-    colours = mpl.colormaps["PuOr_r"].with_extremes(bad=_RED)
+    colours = mpl.colormaps["PuOr_r"].with_extremes(bad=RED)
     axes.imshow(values.numpy(), cmap=colours, vmin=-2 * limit, vmax=2 * limit, aspect="auto")
     for row, numbers in enumerate(values.tolist()):
         for column, number in enumerate(numbers):

@@ -11,9 +11,9 @@ Row = tuple[Tensor, Tensor]
 def make_case(number: int) -> tuple[Tensor, Tensor, int, float, float]:
     if number == 0:
         return torch.tensor([1.0, 2.0]), torch.tensor([4.0, -8.0]), 2, 0.1, 0.5
-    k = (1, 25, 3, 0, 60, 7, 12)[number - 1]
+    k = (1, 25, 3, 0, 60, 7, 12)[(number - 1) % 7]
     weight, buffer = torch.randn(2, 3, dtype=torch.float64)
-    return weight, buffer, k, 0.05 * number, (0.9, 0.8, 0.95)[number % 3]
+    return weight, buffer, k, 0.05 * (1 + number % 8), (0.9, 0.8, 0.95)[number % 3]
 
 
 def by_torch(weight: Tensor, buffer: Tensor, k: int, lr: float, momentum: float) -> Row:
@@ -29,6 +29,7 @@ exercise = Exercise(
     by_torch,
     "Write out the moves: `lr * buffer` times m, then m², and so on up to mᵏ. That is a geometric series, and "
     "1 + m + … + mᵏ⁻¹ = (1 − mᵏ) / (1 − m).",
+    parts=("weight", "buffer"),
 )
 
 

@@ -9,7 +9,7 @@ Coalesced = tuple[Tensor, Tensor]
 
 
 def make_case(number: int) -> tuple[Tensor, Tensor]:
-    ids = torch.tensor([5, 2, 5, 0]) if number == 0 else torch.randint(9, (2 * number,))
+    ids = torch.tensor([5, 2, 5, 0]) if number == 0 else torch.randint(9, (2 + 2 * (number % 8),))
     return ids, torch.randint(-3, 7, (len(ids), 2 + number % 3)).float()
 
 
@@ -24,6 +24,7 @@ exercise = Exercise(
     by_torch,
     "Return two tensors. `ids.unique(return_inverse=True)` gives the distinct ids, and the place of each "
     "lookup among them. `index_add_` adds rows at such places.",
+    parts=("distinct_ids", "summed_rows"),
 )
 
 

@@ -27,8 +27,8 @@ DAMAGE = [
 
 
 def make_case(number: int) -> tuple[nn.Module]:
-    model = nn.Sequential(OrderedDict(table=nn.Embedding(5 + number, 3), head=nn.Linear(3, 4)))
-    for name, values in DAMAGE[number].items():
+    model = nn.Sequential(OrderedDict(table=nn.Embedding(5 + number % 8, 3), head=nn.Linear(3, 4)))
+    for name, values in DAMAGE[number % len(DAMAGE)].items():
         numbers = model.get_parameter(name).detach().view(-1)
         numbers[torch.randperm(len(numbers))[: len(values)]] = torch.tensor(values)
     return (model,)
@@ -48,7 +48,6 @@ exercise = Exercise(
     by_torch,
     "Go through `model.named_parameters()`. `p.reshape(len(p), -1)` gives rows even for a vector, and "
     "`isfinite()` marks the healthy numbers.",
-    cases=len(DAMAGE),
 )
 
 

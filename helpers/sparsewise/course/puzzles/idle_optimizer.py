@@ -14,7 +14,7 @@ CASES = list(product([False, True], ["none", "empty group", "replaced", "copied"
 
 
 def make_case(number: int) -> tuple[nn.Embedding, Optimizer]:
-    in_second_group, mistake = CASES[number]
+    in_second_group, mistake = CASES[number % len(CASES)]
     table, other = nn.Embedding(4, 2, sparse=True), nn.Embedding(4, 2, sparse=True)
     groups = [[other.weight]] * in_second_group + [[] if mistake == "empty group" else [table.weight]]
     optimizer = torch.optim.SparseAdam([{"params": group} for group in groups])

@@ -27,7 +27,7 @@ def make_case(number: int) -> tuple[Held]:
         dense[torch.randperm(3)[:2]] = 12.0 * torch.randint(1, 5, (2, 1))
         return {"s": dense.to_sparse(1), "d": dense, "-": None}[layout]
 
-    return ([gradient(layout) for layout in _LAYOUTS[number]],)
+    return ([gradient(layout) for layout in _LAYOUTS[number % len(_LAYOUTS)]],)
 
 
 def by_torch(held: Held) -> Tensor | None:

@@ -12,6 +12,7 @@ from sparsewise.course.exercises import Exercise
 
 def make_case(number: int) -> tuple[nn.Module, list[Optimizer]]:
     """Case by case, more optimizers and groups, a frozen layer, and a table replaced by its own copy."""
+    number %= 8
     model = nn.ModuleDict({name: nn.Embedding(3, 2) for name in ("users", "films", "genres", "tags", "days")})
     order = [list(model)[place] for place in torch.randperm(len(model))]
     groups = [{"params": model[name].parameters()} for name in order[: 5 if number == 7 else 3]]

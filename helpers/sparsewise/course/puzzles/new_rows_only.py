@@ -7,6 +7,7 @@ from sparsewise.course.exercises import Exercise
 
 
 def make_case(number: int) -> tuple[Tensor, Tensor, Tensor, float, float]:
+    number %= 8
     table = torch.randint(1, 9, (4 + number, 2)).float()
     grad = torch.randint(1, 5, table.shape).float()
     new_ids = torch.randperm(len(table))[: 2 + number // 3]

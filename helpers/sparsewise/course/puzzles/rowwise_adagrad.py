@@ -9,6 +9,7 @@ Table = tuple[Tensor, Tensor]
 
 
 def make_case(number: int) -> tuple[Tensor, Tensor, Tensor, Tensor, float]:
+    number %= 8
     rows, width = 3 + number, 2 + number % 3
     ids = torch.tensor([2, 0]) if number == 0 else torch.randint(rows, (2 + 2 * number,))
     values = torch.randint(1, 5, (len(ids), width)) * (torch.randint(2, (len(ids), width)) * 2.0 - 1)
@@ -34,6 +35,7 @@ exercise = Exercise(
     by_torch,
     "Follow `by_indexing`: `unique` and `index_add_` give each distinct row's gradient. Update `sums` for those "
     "rows first and `weight` second, and return both.",
+    parts=("weight", "sums"),
 )
 
 

@@ -23,7 +23,7 @@ MODELS: list[Callable[..., Tensor]] = [
 
 
 def make_case(number: int) -> tuple[Tables]:
-    model = MODELS[number]
+    model = MODELS[number % len(MODELS)]
     names = [NAMES[place] for place in torch.randperm(len(NAMES))][: model.__code__.co_argcount]
     tables = {name: nn.Embedding(4, 2, sparse=True) for name in names}
     ids = torch.randint(4, (3,))

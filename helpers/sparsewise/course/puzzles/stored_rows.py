@@ -11,6 +11,7 @@ from sparsewise.course.exercises import Exercise
 
 def make_case(number: int) -> tuple[Optimizer]:
     """Up to three tables in groups of their own; from case 1 on, a dense layer; from case 4 on, an unused table."""
+    number %= 8
     tables = [nn.Embedding(6, 2, sparse=True) for _ in range(1 + number % 3)]
     head, unused = nn.Linear(2, 1), nn.Embedding(6, 2, sparse=True)
     layers = [*tables, *[head] * (number >= 1), *[unused] * (number >= 4)]
