@@ -5,17 +5,21 @@ import json
 REPOSITORY = ""  # the course's public git URL; `make refresh` writes it into every chapter
 
 _CELL = """\
-# On Colab and the like, this installs the course. Where it is installed, it does nothing.
+# On Colab and the like, this installs the course. Where it is there, it does nothing.
 import subprocess
 import sys
 from importlib import metadata
 
 repository = {url}  # the course's git URL
 if not any(metadata.distributions(name="sparsewise")):
-    assert repository, "Expected the course's git URL in `repository`, two lines up. Fill it in."
-    wanted = [f"sparsewise[course] @ git+{{repository}}", f"torch=={{metadata.version('torch')}}"]
-    pip = subprocess.run([sys.executable, "-m", "pip", "install", *wanted], capture_output=True, text=True)
-    assert pip.returncode == 0, f"Expected pip to install the course beside this torch.\\n{{pip.stderr}}"\
+    assert repository, "Expected the course's git URL in `repository`. Fill it in."
+    command = [sys.executable, "-m", "pip", "install"]
+    command.append(f"sparsewise[course] @ git+{{repository}}")
+    command.append(f"torch=={{metadata.version('torch')}}")
+    pip = subprocess.run(command, capture_output=True, text=True)
+    assert pip.returncode == 0, (
+        f"Expected pip to install the course beside this torch.\\n{{pip.stderr}}"
+    )\
 """
 
 

@@ -10,17 +10,18 @@ from sparsewise.course.sliders import drop_live_parts
 from sparsewise.course.tracebacks import shorten_paths
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+FOLDED = {"install", "solution", "answer"}  # an `answer` cell checks the folded answer to a slider's goal
 KERNELSPEC = {"name": "python3", "display_name": "Python 3 (ipykernel)", "language": "python"}
 
 
 def tidy(notebook: NotebookNode) -> None:
-    """Drop timestamps, widget state and local paths, fill the `install` cell, and fold it and solutions."""
+    """Drop timestamps, widget state and local paths, fill the `install` cell, and fold some cells."""
     language = {"name": "python", "pygments_lexer": "ipython3"}
     notebook.metadata = nbformat.from_dict({"kernelspec": KERNELSPEC, "language_info": language})
     for cell in notebook.cells:
         tags = [tag for tag in cell.metadata.get("tags", []) if tag != "hide-input"]
         metadata: dict[str, object] = {"tags": tags} if tags else {}
-        if {"solution", "install"} & set(tags):  # the site folds by the tag, JupyterLab by `source_hidden`
+        if FOLDED & set(tags):  # the site folds by the tag, JupyterLab by `source_hidden`
             metadata = {"tags": [*tags, "hide-input"], "jupyter": {"source_hidden": True}}
         if "install" in tags:
             cell.source = install_cell()
