@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import sparsewise as sw
-from benchmarks import counts, many_tables, runs, tables
+from benchmarks import counts, host, many_tables, runs, tables
 from benchmarks.many_tables import CAPTURED_COLLECTION, COLLECTION
 from benchmarks.memory import BASELINE
 from benchmarks.speed import Race, bytes_a_second, ratio
@@ -136,6 +136,7 @@ def gpu_memory(rounds: int, device: torch.device, work: Workload = WIDE) -> Find
 
 PARTS: dict[str, Callable[[int, torch.device], Findings]] = {
     "counts": launches_and_waits,
+    "host": host.measure,
     "many-tables": many,
     "gpu-step": gpu_step,
     "nvidia": nvidia,

@@ -96,6 +96,11 @@ def of_counts(counts: dict[str, dict[str, list[int]]]) -> str:
     return _table(["launches, waits a step on a GPU", *counts], rows)
 
 
+def of_host_times(turns: dict[str, Turns]) -> str:
+    rows = ([name, _with_quartiles(each)] for name, each in turns.items())
+    return _table(["with null launches", "the host's ms a step (quartiles)"], rows)
+
+
 def of_gpu_peaks(peaks: dict[str, int], table_bytes: int) -> str:
     rows = ([name, f"{size / 1e9:.2f}", f"{size / table_bytes:.3f}"] for name, size in peaks.items())
     return _table(["peak on the GPU", "GB", "÷ the table"], rows)
