@@ -8,12 +8,15 @@ READY := .venv/.installed
 BATCH := $(BIN)/python -m sparsewise.course.batch
 
 # Values reach commands through the environment, unexpanded, so spaces, quotes and $ stay text.
-unexport DEVICE SIZE SEED ONLY DATA
+unexport DEVICE SIZE SEED ONLY DATA COLUMNS LINES
 export COURSE_DEVICE := $(value DEVICE)
 export COURSE_SIZE := $(value SIZE)
 export COURSE_SEED := $(value SEED)
 export COURSE_ONLY := $(value ONLY)
 export COURSE_DATA := $(value DATA)
+# A terminal may export its size under these two names, so only the command line counts.
+export COURSE_COLUMNS := $(if $(filter command,$(origin COLUMNS)),$(value COLUMNS))
+export COURSE_LINES := $(if $(filter command,$(origin LINES)),$(value LINES))
 export COURSE_CALLED_FROM := $(value PWD)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
@@ -22,9 +25,10 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 help:
 	@echo "make lab      open the course in JupyterLab"
 	@echo "make run      execute it into out/  [DEVICE=cuda] [SIZE=full] [SEED=1] [ONLY=05] [DATA=path]"
-	@echo "make test     lint, types, pytest, and every chapter under papermill"
+	@echo "              for a graph that needs them: [COLUMNS=user,item,-] [LINES=2-500]"
+	@echo "make test     lint, types, pytest, and every chapter under papermill, 02 to 07 under nbval"
 	@echo "make bench    speed and memory against the peers  [DEVICE=cuda]"
-	@echo "make site     build the chapters and docs into site/"
+	@echo "make site     build the chapters and docs into site/, with working sliders  [ONLY=05]"
 	@echo "make refresh  rerun the chapters and save their outputs  [ONLY=05]"
 	@echo "make setup    only build .venv, which the others do on first use"
 
@@ -42,7 +46,8 @@ lab: $(READY)
 
 run: $(READY)
 	@$(BATCH) --device="$$COURSE_DEVICE" --size="$$COURSE_SIZE" --seed="$$COURSE_SEED" \
-		--only="$$COURSE_ONLY" --data="$$COURSE_DATA" --called-from="$$COURSE_CALLED_FROM"
+		--only="$$COURSE_ONLY" --data="$$COURSE_DATA" --columns="$$COURSE_COLUMNS" --lines="$$COURSE_LINES" \
+		--called-from="$$COURSE_CALLED_FROM"
 
 refresh: $(READY)
 	@$(BATCH) --refresh --only="$$COURSE_ONLY" --out=out/refresh
@@ -51,12 +56,13 @@ bench: $(READY)
 	@$(BIN)/python -m benchmarks --device="$$(test "$$COURSE_DEVICE" = auto && echo cpu || echo "$$COURSE_DEVICE")"
 
 site: $(READY)
+	@$(BIN)/python -m sparsewise.course.frames --only="$$COURSE_ONLY"
+	rm -rf build/site
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs/site . build/site/html
 	rm -rf site && mv build/site/html site
 	@echo "Open site/index.html"
 
-# papermill executes every cell that nbval would, and then the sliders and the sections again.
-test: CHAPTERS = notebooks/01_*.ipynb
+test: CHAPTERS = notebooks/0[2-7]_*.ipynb
 test: lint test-code test-nbval test-papermill
 CHAPTERS = notebooks
 
@@ -76,4 +82,4 @@ test-nbval: $(READY)
 	$(PYTEST) --nbval-lax --nbval-current-env --nbval-cell-timeout=300 $(CHAPTERS)
 
 test-papermill: $(READY)
-	$(BATCH) --test-sliders --jobs=$(JOBS) --out=out/test
+	$(PYTEST) --dist=load --maxschedchunk=1 tests/course/run_chapters.py

@@ -1,7 +1,9 @@
 """Sphinx settings for `make site`. The source folder is the repository, so its relative links work as they are."""
 
 import re
+import sys
 from pathlib import Path
+from typing import Any
 
 from docutils import nodes
 from sphinx.application import Sphinx
@@ -9,6 +11,7 @@ from sphinx.application import Sphinx
 from sparsewise.course.error_index.pages import search_data
 
 ROOT = Path(__file__).parents[2]
+sys.path.append(str(Path(__file__).parent))
 GUIDES = [
     "errors",
     "course",
@@ -19,10 +22,11 @@ GUIDES = [
     "diagnose",
     "trainers",
     "distributed",
+    "serving",
 ]
 
 project = "sparsewise"
-extensions = ["myst_nb"]
+extensions = ["myst_nb", "slider_pages"]
 root_doc = "README"
 include_patterns = ["README.md", "docs/*.md", "notebooks/*.ipynb"]
 exclude_patterns = [".*", "**/.ipynb_checkpoints", "build", "out", "site"]
@@ -48,12 +52,12 @@ html_show_copyright = False
 html_use_index = False
 
 
-def add_menu(_app: Sphinx, page: str, source: list[str]) -> None:
+def add_menu(app: Sphinx, page: str, source: list[str]) -> None:
     """Append the menu to the README, which must stay plain Markdown for GitHub and PyPI."""
     if page != root_doc:
         return
-    chapters = sorted(f"notebooks/{path.stem}" for path in ROOT.glob("notebooks/*.ipynb"))
-    pages = {path.stem for path in ROOT.glob("docs/*.md")}
+    chapters = sorted(f"notebooks/{path.stem}" for path in app.srcdir.glob("notebooks/*.ipynb"))
+    pages = {path.stem for path in app.srcdir.glob("docs/*.md")}
     guides = [name for name in GUIDES if name in pages] + sorted(pages - set(GUIDES))
     for caption, entries in {"Course": chapters, "Manual": [f"docs/{name}" for name in guides]}.items():
         source[0] += "\n".join(
@@ -68,6 +72,22 @@ def mark_columns(_app: Sphinx, page: nodes.document) -> None:
             block["classes"].append("columns")
 
 
+def mark_indents(_app: Sphinx, _page: str, _template: str, context: dict[str, Any], _tree: object) -> None:
+    """Tell the stylesheet each line's indentation, so that a line of code that wraps can hang below it."""
+
+    def mark(line: str) -> str:
+        text = re.sub("<[^>]*>", "", line)
+        return (
+            f'<span class="code-line" style="--indent:{len(text) - len(text.lstrip(" "))}ch">{line}\n</span>'
+        )
+
+    def mark_block(block: re.Match[str]) -> str:
+        return "".join(map(mark, block[1].split("\n")))
+
+    if "body" in context:  # Pygments begins a block with an empty span, and closes its spans on each line
+        context["body"] = re.sub(r"(?s)(?<=<pre><span></span>)(.*?)\n(?=</pre>)", mark_block, context["body"])
+
+
 def write_error_index(app: Sphinx) -> None:
     static = app.outdir / "_static"
     static.mkdir(parents=True, exist_ok=True)
@@ -77,4 +97,5 @@ def write_error_index(app: Sphinx) -> None:
 def setup(app: Sphinx) -> None:
     app.connect("source-read", add_menu)
     app.connect("doctree-read", mark_columns)
+    app.connect("html-page-context", mark_indents)
     app.connect("builder-inited", write_error_index)

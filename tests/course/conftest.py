@@ -1,10 +1,23 @@
-"""Error lines for the tests of the error index and of the site's search."""
+"""A browser, and error lines for the tests of the error index and of the site's search."""
 
 import re
+import shutil
 from pathlib import Path
 
 import nbformat
 import pytest
+from playwright.sync_api import sync_playwright
+
+
+@pytest.fixture(scope="module")  # Playwright's event loop must not outlast the tests that use it
+def browser():
+    program = next(filter(None, map(shutil.which, ["google-chrome", "chromium", "chromium-browser"])), None)
+    if program is None:
+        pytest.skip("needs chromium or google-chrome on PATH")
+    with sync_playwright() as playwright:
+        launched = playwright.chromium.launch(executable_path=program)
+        yield launched
+        launched.close()
 
 
 @pytest.fixture(scope="session")

@@ -12,16 +12,13 @@ import time
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 ROOT = Path(__file__).parents[2]
 CHAPTER = "01_sparse_gradients.ipynb"
-BROWSER = next(filter(None, map(shutil.which, ["google-chrome", "chromium", "chromium-browser"])), None)
 WAKE_UP = "Run the chapter to move the sliders"
 
-pytestmark = pytest.mark.skipif(
-    BROWSER is None or not shutil.which("make"), reason="needs make, and chromium or google-chrome, on PATH"
-)
+pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 
 
 @pytest.fixture
@@ -63,16 +60,13 @@ def printed_url(tmp_path):
 
 
 @pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=BROWSER)
-        # Tall enough for the whole chapter, because JupyterLab draws only the cells in view.
-        page = browser.new_page(viewport={"width": 1200, "height": 9000})
-        page.set_default_timeout(120_000)
-        page.on("dialog", lambda dialog: dialog.accept())  # "Leave this page?"
-        expect.set_options(timeout=120_000)
-        yield page
-        browser.close()
+def page(browser):
+    # Tall enough for the whole chapter, because JupyterLab draws only the cells in view.
+    page = browser.new_page(viewport={"width": 1200, "height": 9000})
+    page.set_default_timeout(120_000)
+    page.on("dialog", lambda dialog: dialog.accept())  # "Leave this page?"
+    expect.set_options(timeout=120_000)
+    return page
 
 
 class Reader:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
-from sparsewise import backends, course
+from sparsewise import course
 from sparsewise.course import saving, settings, sliders, tracebacks
 
 
@@ -68,24 +68,13 @@ def test_free_memory_respects_a_container_limit(tmp_path):
     assert settings.free_memory(torch.device("cpu"), tmp_path) > 10**6
 
 
-def test_recorded_figures_are_strict_json(tmp_path, monkeypatch):
-    monkeypatch.setenv(settings.RECORD_VARIABLE, str(tmp_path / "record.json"))
+def test_recorded_figures_are_strict_json():
     run = course.start("chapter", "cpu")
     run.record(auc=np.float32(0.5), rows={10: torch.tensor([1, 2])})
     run.record(loss=float("nan"))
     with pytest.raises(TypeError, match="Cannot record a Linear"):
         run.record(model=torch.nn.Linear(1, 1))
-    entry = json.loads((tmp_path / "record.json").read_text())
-    assert entry["figures"] == {"auc": 0.5, "rows": {"10": [1, 2]}, "loss": "nan"}
-    assert (entry["device"], entry["versions"]["torch"]) == ("cpu", torch.__version__)
-
-
-@pytest.mark.parametrize(("choice", "backend"), [("auto", "numba"), ("torch", "torch")])
-def test_the_record_names_the_backend(tmp_path, monkeypatch, choice, backend):
-    monkeypatch.setenv(settings.RECORD_VARIABLE, str(tmp_path / "record.json"))
-    with backends.using(choice):
-        course.start("chapter", "cpu")
-    assert json.loads((tmp_path / "record.json").read_text())["backend"] == backend
+    assert json.dumps(run.figures) == '{"auc": 0.5, "rows": {"10": [1, 2]}, "loss": "nan"}'
 
 
 def test_expect_error_shows_torchs_traceback_without_local_paths(capsys):

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import sections
 
-from sparsewise.course import hosted, sections
+from sparsewise.course import hosted
 from sparsewise.course.exercises import exercise_names
 from sparsewise.course.saving import KERNELSPEC, WIDGET_VIEW
 

@@ -2,9 +2,10 @@
 
 import nbformat
 import pytest
+import sections
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from sparsewise.course import sections, sliders
+from sparsewise.course import sliders
 
 
 def chapter(*sources):
@@ -54,7 +55,8 @@ def test_a_cell_may_reuse_a_name_that_it_sets_itself(alone):
 
 def run_with_reruns(monkeypatch, *sources):
     monkeypatch.setenv(sliders.TEST_VARIABLE, "1")  # restored afterwards
-    notebook, namespace = sections.with_reruns(chapter(*sources)), {}
+    notebook, namespace = chapter(*sources), {}
+    sections.guard(notebook, rerun=True)
     nbformat.validate(notebook)
     for cell in notebook.cells:
         if cell.cell_type == "code":

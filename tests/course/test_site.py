@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 import sys
 from functools import cache
@@ -7,12 +6,10 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 from bs4 import BeautifulSoup
-from playwright.sync_api import sync_playwright
 
 from sparsewise.course.error_index import PROBLEMS, find
 
 ROOT = Path(__file__).parents[2]
-BROWSER = next(filter(None, map(shutil.which, ["google-chrome", "chromium", "chromium-browser"])), None)
 
 
 @pytest.fixture(scope="module")
@@ -27,15 +24,11 @@ def site(tmp_path_factory):
 
 
 @pytest.fixture
-def phone():
-    if BROWSER is None:
-        pytest.skip("needs chromium or google-chrome on PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=BROWSER)
-        page = browser.new_page(viewport={"width": 375, "height": 700}, offline=True)
-        page.set_default_timeout(120_000)
-        yield page
-        browser.close()
+def phone(browser):
+    page = browser.new_page(viewport={"width": 375, "height": 700}, offline=True)
+    page.set_default_timeout(120_000)
+    yield page
+    page.close()
 
 
 @cache
@@ -114,3 +107,19 @@ def test_on_a_phone_no_page_scrolls_sideways_nor_does_code_or_an_error(site, pho
     for page in [site / "README.html", *site.glob("docs/*.html"), *site.glob("notebooks/*.html")]:
         phone.goto(page.as_uri())
         assert phone.locator(boxes).evaluate_all(too_wide) == [], page.name
+
+
+def test_on_a_phone_a_wrapped_line_of_code_stays_inside_its_indentation(site, phone):
+    phone.goto((site / "notebooks/14_gpu_step.html").as_uri())
+    starts_of_rows = """lines => lines.map(line => {
+        const text = document.createRange();
+        text.selectNodeContents(line);
+        const boxes = [...text.getClientRects()].filter(box => box.width > 0);
+        const wrapped = boxes.filter(box => box.top > boxes[0].top + 5).map(box => box.left - boxes[0].left);
+        return [line.textContent, Math.min(...wrapped), parseFloat(getComputedStyle(line).fontSize)];
+    })"""
+    lines = phone.locator(".cell .code-line:visible").evaluate_all(starts_of_rows)
+    wrapped = [(text, left / size) for text, left, size in lines if text.startswith("    ") and left < 375]
+    assert wrapped
+    for text, ems in wrapped:  # a column is 0.6 em wide
+        assert ems > 0.6 * (len(text) - len(text.lstrip(" "))), text

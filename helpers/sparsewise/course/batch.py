@@ -1,7 +1,6 @@
 """Execute the chapters with papermill. This is `make run`; see docs/course.md."""
 
 import argparse
-import json
 import multiprocessing
 import os
 import re
@@ -9,21 +8,22 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import nbformat
 import papermill
 import torch
+from nbformat import NotebookNode
 from traitlets.config import Config
 
-from sparsewise.backends import backend_name
-from sparsewise.course import interpreter, sections
+from sparsewise.course import interpreter, machine
+from sparsewise.course.results import Results, recorded
 from sparsewise.course.saving import tidy
-from sparsewise.course.settings import RECORD_VARIABLE, check_parameters, hardware, versions
-from sparsewise.course.sliders import TEST_VARIABLE
+from sparsewise.course.settings import check_parameters
 
+KERNEL_CONFIG = {"KernelManager": {"transport_encryption": "auto"}}
 SHORT_CELL_SECONDS = 300
 LONG_CELL_SECONDS = 4 * 3600  # at size "full", or on the reader's own data
 
@@ -33,76 +33,78 @@ class Job(NamedTuple):
     chapter: Path
     executed: Path
     parameters: dict[str, Any]
-    rerun: bool
 
 
 def main(arguments: list[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    chapters: list[Path] = []
     try:
-        device = check_parameters(options.device, options.size, options.seed)
         chapters = select_chapters(options.notebooks, options.only)
-        data = find_data(options.data, options.called_from, chapters)
-        if options.jobs < 1:
-            raise ValueError(f"--jobs is how many chapters run at once: 1 or more, not {options.jobs}.")
-        if options.refresh and (data or (options.device, options.size, options.seed) != ("auto", "small", 0)):
-            raise ValueError("Saved outputs come from each chapter's own parameters. Pass only ONLY.")
-    except ValueError as error:
+        device = check_parameters(options.device, options.size, options.seed)
+        parameters = _parameters(options, chapters)
+        results = Results(options.out, machine.describe(device))
+    except (ValueError, RuntimeError) as error:  # the second: the kernels that were asked for cannot run
         print(error, file=sys.stderr)
+        _record_refusal(options.out, chapters, str(error))
         return 2
 
-    os.environ[TEST_VARIABLE] = "1" if options.test_sliders else "0"
-    options.out.mkdir(parents=True, exist_ok=True)
-    machine = {
-        "device": str(device),
-        "hardware": hardware(device),
-        "backend": backend_name(device),
-        "versions": versions(),
-    }
-    entries: dict[str, dict[str, Any]] = {}
     jobs = []
     for number, chapter in enumerate(chapters, 1):
-        parameters = {"device": options.device, "size": options.size, "seed": options.seed}
-        paths = {"data": data, "out": str(options.out.resolve())}
-        parameters |= {name: path for name, path in paths.items() if path and takes(chapter, name)}
-        entries[chapter.stem] = {**machine, "parameters": parameters, **_outcome("unfinished")}
+        own = {name: value for name, value in parameters.items() if takes(chapter, name)}
+        results.set(chapter.stem, "unfinished", parameters=own)
         executed = options.out / chapter.name
         executed.unlink(missing_ok=True)  # an earlier run's copy must not pass for this one's
         # A refreshed chapter must keep its own parameters cell and gain no other cell.
-        injected, rerun = ({}, False) if options.refresh else (parameters, options.test_sliders)
-        jobs.append(Job(f"{number}/{len(chapters)}", chapter, executed, injected, rerun))
+        jobs.append(Job(f"{number}/{len(chapters)}", chapter, executed, {} if options.refresh else own))
 
-    # Written first, so that it tells the truth however the run ends.
-    results_path = options.out / "results.json"
-    _write_results(results_path, entries)
+    results.write()  # first, so that it tells the truth however the run ends
     try:
         for job, outcome in _run_all(jobs, options.jobs):
-            entries[job.chapter.stem] |= outcome
-            _write_results(results_path, entries)
+            results.set(job.chapter.stem, parameters=job.parameters, **outcome)
+            results.write()
             print(f"      {job.chapter.stem} {outcome['status']} in {outcome['seconds']:.0f} s", flush=True)
             if "error" in outcome:
                 print(f"      {outcome['error']}\n      See {job.executed}", flush=True)
             elif options.refresh:
                 job.chapter.write_bytes(job.executed.read_bytes())
     except KeyboardInterrupt:
-        print(f"\nStopped. {results_path} lists the unfinished chapters.", file=sys.stderr)
+        print(f"\nStopped. {results.path} lists the unfinished chapters.", file=sys.stderr)
         return 130
 
-    failed = [name for name, entry in entries.items() if entry["status"] == "failed"]
-    print(f"{len(entries) - len(failed)} of {len(entries)} chapters passed. Figures: {results_path}")
+    failed = [name for name in results.asked if results.entries[name]["status"] == "failed"]
+    print(f"{len(jobs) - len(failed)} of {len(jobs)} chapters passed. Figures: {results.path}")
     if failed:
         print(f"Failed: {', '.join(failed)}", file=sys.stderr)
     return 1 if failed else 0
 
 
-def _write_results(path: Path, entries: dict[str, dict[str, Any]]) -> None:
-    finished = all(entry["status"] != "unfinished" for entry in entries.values())
-    draft = path.with_suffix(".tmp")
-    draft.write_text(json.dumps({"finished": finished, "chapters": entries}, indent=2) + "\n", "utf-8")
-    draft.replace(path)
+def _parameters(options: argparse.Namespace, chapters: list[Path]) -> dict[str, Any]:
+    """What to give the chapters. Each gets those that its parameters cell names."""
+    if options.jobs < 1:
+        raise ValueError(f"--jobs is how many chapters run at once: 1 or more, not {options.jobs}.")
+    common = {"device": options.device, "size": options.size, "seed": options.seed}
+    data = find_data(options.data, options.called_from, chapters)
+    if not data and (options.columns or options.lines):
+        raise ValueError("COLUMNS and LINES describe the file that DATA names. Pass DATA too.")
+    if options.refresh and (data or common != {"device": "auto", "size": "small", "seed": 0}):
+        raise ValueError("Saved outputs come from each chapter's own parameters. Pass only ONLY.")
+    if options.refresh and os.environ.get("TRITON_INTERPRET") == "1":
+        raise ValueError("Saved outputs must not have the interpreter's sizes. Unset TRITON_INTERPRET.")
+    graph = {"data": data, "columns": options.columns, "lines": options.lines}
+    return {
+        **common,
+        **{name: text for name, text in graph.items() if text},
+        "out": str(options.out.resolve()),
+    }
 
 
-def _outcome(status: str) -> dict[str, Any]:
-    return {"status": status, "seconds": 0.0, "figures": {}}
+def _record_refusal(out: Path, chapters: list[Path], reason: str) -> None:
+    """Or the last run's results would pass for this one's."""
+    results = Results(out, machine.describe(None))
+    results.refusal = reason
+    for chapter in chapters:
+        results.set(chapter.stem, "refused", error=reason)
+    results.write()
 
 
 def _run_all(jobs: list[Job], at_once: int) -> Iterator[tuple[Job, dict[str, Any]]]:
@@ -123,42 +125,45 @@ def _start_worker(threads: int) -> None:
 
 def _run(job: Job) -> tuple[Job, dict[str, Any]]:
     print(f"[{job.place}] {job.chapter.stem}", flush=True)
-    return job, execute(job.chapter, job.executed, job.parameters, job.rerun)
+    return job, execute(job.chapter, job.executed, job.parameters)
 
 
-def execute(chapter: Path, executed: Path, parameters: dict[str, Any], rerun: bool = False) -> dict[str, Any]:
-    """Run one chapter in a fresh kernel. Return its status, its time and whatever it recorded."""
+def execute(
+    chapter: Path,
+    executed: Path,
+    parameters: dict[str, Any],
+    edit: Callable[[NotebookNode], None] | None = None,
+) -> dict[str, Any]:
+    """Run one chapter in a fresh kernel, after `edit`. Return its status, its time and what it recorded."""
     is_long = parameters.get("size") == "full" or "data" in parameters
-    outcome = _outcome("passed")
+    outcome: dict[str, Any] = {"status": "passed"}
     started = time.perf_counter()
-    executed.unlink(missing_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        record, output = Path(folder, "record.json"), Path(folder, chapter.name)
-        os.environ[RECORD_VARIABLE] = str(record)
+        output = Path(folder, chapter.name)
         try:
             notebook = nbformat.read(chapter, as_version=4)
             if os.environ.get("TRITON_INTERPRET") == "1":
                 interpreter.shrink(notebook, chapter)
+            if edit:
+                edit(notebook)
             papermill.execute_notebook(
-                sections.with_reruns(notebook) if rerun else notebook,
+                notebook,
                 output,
                 parameters,
                 kernel_name="python3",
                 cwd=chapter.parent,
                 execution_timeout=LONG_CELL_SECONDS if is_long else SHORT_CELL_SECONDS,
                 progress_bar={"desc": "      cells", "leave": False, "disable": None},
-                config=Config({"KernelManager": {"transport_encryption": "auto"}}),
+                config=Config(KERNEL_CONFIG),
             )
         except papermill.PapermillExecutionError as error:
             outcome.update(status="failed", error=f"{error.ename}: {error.evalue}")
         except Exception as error:  # a dead kernel, a timeout or a broken file must not stop the others
             outcome.update(status="failed", error=f"{type(error).__name__}: {error}")
-        finally:
-            del os.environ[RECORD_VARIABLE]
-        if record.exists():
-            outcome.update(json.loads(record.read_text(encoding="utf-8")))
         if output.exists():
             notebook = nbformat.read(output, as_version=4)
+            if record := recorded(notebook):
+                outcome.update(record["machine"], figures=record["figures"])
             tidy(notebook)
             nbformat.write(notebook, executed)
     return {**outcome, "seconds": round(time.perf_counter() - started, 1)}
@@ -205,13 +210,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="", help="chapter numbers, such as 05 or 02,03")
     parser.add_argument("--data", default="", help="a folder or an edge list for chapter 12")
+    parser.add_argument("--columns", default="", help="what each column of --data holds, such as user,item,-")
+    parser.add_argument("--lines", default="", help="the lines of --data that hold edges, such as 2-500")
     parser.add_argument("--called-from", type=Path, default=Path(), help="where a relative --data starts")
     parser.add_argument("--notebooks", type=Path, default=Path("notebooks"))
     parser.add_argument("--out", type=Path, default=Path("out"))
     parser.add_argument("--jobs", type=int, default=1, help="chapters at once; more than 1 blurs timings")
-    parser.add_argument(
-        "--test-sliders", action="store_true", help="also try slider ends, and rerun sections"
-    )
     parser.add_argument("--refresh", action="store_true", help="save the outputs into the chapters")
     return parser
 

@@ -3,9 +3,9 @@
 They are listed in interpreted.toml beside the chapters, so that the reader's page shows none of them.
 """
 
-import tomllib
 from pathlib import Path
 
+import tomllib
 from nbformat import NotebookNode
 
 FILE_NAME = "interpreted.toml"

@@ -6,6 +6,7 @@ import nbformat
 from nbformat import NotebookNode
 
 from sparsewise.course.hosted import install_cell
+from sparsewise.course.settings import RECORD_MIME
 from sparsewise.course.sliders import drop_live_parts
 from sparsewise.course.tracebacks import shorten_paths
 
@@ -40,6 +41,8 @@ def _tidy_outputs(outputs: list[NotebookNode]) -> list[NotebookNode]:
         data = output.get("data", {})
         if data.pop(WIDGET_VIEW, None) and "text/html" not in data:
             continue  # sliders or a progress bar: nothing is left of them without their kernel
+        if RECORD_MIME in data:
+            continue  # it names the machine and the day
         drop_live_parts(data)
         if output.output_type == "stream" and kept and kept[-1].get("name") == output.name:
             kept[-1].text += output.text

@@ -1,26 +1,27 @@
 """A chapter's parameters, checked before any work starts, and the figures that it measures."""
 
-import json
 import math
 import os
-import platform
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import psutil
 import torch
+from IPython.core.getipython import get_ipython
+from IPython.display import DisplayHandle
 
-from sparsewise.backends import backend_name
+from sparsewise.course.machine import describe
+from sparsewise.course.machine import hardware as hardware
+from sparsewise.course.machine import versions as versions
 from sparsewise.course.plots import use_style
 
 DEVICES = ("auto", "cpu", "cuda")
 SIZES = ("small", "full")
-RECORD_VARIABLE = "SPARSEWISE_RECORD"  # the batch runner names here the file that it reads afterwards
+RECORD_MIME = "application/vnd.sparsewise.record+json"
 
 T = TypeVar("T")
 
@@ -34,6 +35,8 @@ class Run:
     size: str
     seed: int
     figures: dict[str, Any] = field(default_factory=dict)
+    _machine: dict[str, Any] = field(default_factory=dict, repr=False)
+    _output: DisplayHandle | None = field(default=None, repr=False)
 
     @property
     def full(self) -> bool:
@@ -61,17 +64,21 @@ class Run:
             )
 
     def record(self, **figures: Any) -> None:
-        """Keep measured figures for `out/results.json`: numbers, text, tensors, lists or dicts."""
+        """Keep measured figures: numbers, text, tensors, lists or dicts.
+
+        They go into an invisible output of the notebook, so they are kept whichever tool runs it.
+        """
         self.figures.update(_as_json(figures))
-        if path := os.environ.get(RECORD_VARIABLE):
-            entry = {
-                "device": str(self.device),
-                "hardware": hardware(self.device),
-                "backend": backend_name(self.device),
-                "versions": versions(),
-                "figures": self.figures,
-            }
-            Path(path).write_text(json.dumps(entry), encoding="utf-8")
+        if get_ipython() is None:
+            return
+        self._machine = self._machine or describe(self.device)
+        record = {"chapter": self.chapter, "machine": self._machine, "figures": self.figures}
+        output = {RECORD_MIME: record, "text/plain": ""}
+        if self._output is None:
+            self._output = DisplayHandle()
+            self._output.display(output, raw=True)
+        else:
+            self._output.update(output, raw=True)
 
 
 def start(chapter: str, device: str = "auto", size: str = "small", seed: int = 0) -> Run:
@@ -122,17 +129,6 @@ def free_memory(device: torch.device, cgroup: Path = Path("/sys/fs/cgroup")) -> 
         return min(free, limit - int(stat["anon"]))
     except (OSError, ValueError, KeyError):
         return free
-
-
-def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-
-
-def versions() -> dict[str, str]:
-    packages = {name: version(name) for name in ("sparsewise", "numba", "numpy")}
-    return {"python": platform.python_version(), "torch": str(torch.__version__), **packages}
 
 
 def _as_json(value: Any) -> Any:

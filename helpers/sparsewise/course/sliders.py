@@ -18,6 +18,8 @@ from matplotlib.figure import Figure
 from sparsewise.course.tracebacks import format_error
 
 TEST_VARIABLE = "SPARSEWISE_TEST_SLIDERS"
+FRAMES_VARIABLE = "SPARSEWISE_FRAMES"  # frames.py sets it, and reads the output of the type below
+FRAMES_MIME = "application/vnd.sparsewise.frames+json"
 MOST_SETTINGS = 64  # of one figure's sliders together: the site holds a picture for each
 WAKE_UP = (
     "Run the chapter to move the sliders: in JupyterLab, choose Run ▸ Run All Cells. "
@@ -45,6 +47,10 @@ class Slider:
         first, last = _show(self.values[0]), _show(self.values[-1])
         return f"{self.label or name} = {_show(self.start)} (from {first} to {last})"
 
+    def for_site(self, name: str) -> dict[str, Any]:
+        label = self.label or name.replace("_", " ")
+        return {"label": label, "values": [*map(_show, self.values)], "start": self.values.index(self.start)}
+
     def widget(self, name: str) -> ipywidgets.SelectionSlider:
         return ipywidgets.SelectionSlider(
             options=[(_show(value), value) for value in self.values],
@@ -62,6 +68,9 @@ def explore(draw: Callable[..., Figure], **sliders: Slider) -> None:
     Without a kernel the reader sees the first figure and what to run. An error in a widget's callback
     fails no test, so with SPARSEWISE_TEST_SLIDERS=1 `draw` is also called at both ends of each slider.
     """
+    if os.environ.get(FRAMES_VARIABLE) == "1":
+        _display_frames(draw, sliders)
+        return
     start = {name: slider.start for name, slider in sliders.items()}
     if os.environ.get(TEST_VARIABLE) == "1":
         settings_of(sliders)
@@ -102,6 +111,17 @@ def settings_of(sliders: dict[str, Slider]) -> list[dict[str, Any]]:
         )
     combinations = itertools.product(*(slider.values for slider in sliders.values()))
     return [dict(zip(sliders, values, strict=True)) for values in combinations]
+
+
+def _display_frames(draw: Callable[..., Figure], sliders: dict[str, Slider]) -> None:
+    frames = []
+    for setting in settings_of(sliders):
+        try:
+            frames.append(base64.b64encode(_render(draw, setting)).decode())
+        except Exception as error:
+            raise RuntimeError(f"The figure cannot be drawn at {setting}: {error!r}") from error
+    described = [slider.for_site(name) for name, slider in sliders.items()]
+    display({FRAMES_MIME: {"sliders": described, "frames": frames}}, raw=True)
 
 
 def _display_still(png: bytes, note: str, key: str) -> None:

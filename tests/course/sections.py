@@ -1,23 +1,17 @@
-"""Check that a chapter's sections can be run again in any order.
+"""Check that a chapter's sections can be run again in any order: `conflicts` by reading, `guard` by running."""
 
-`python -m sparsewise.course.sections notebooks/*.ipynb` lists the names that break the rule in `conflicts`.
-`with_reruns` tries it for real.
-"""
-
-import copy
 import re
-import sys
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-import nbformat
 import numpy as np
 import torch
+from names import names_in
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell
 
-from sparsewise.course.names import names_in
 from sparsewise.course.settings import Run
 from sparsewise.course.sliders import TEST_VARIABLE
 
@@ -51,9 +45,8 @@ def conflicts(notebook: NotebookNode) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def with_reruns(notebook: NotebookNode) -> NotebookNode:
-    """A copy that goes on to rerun its sections, last to first, and fails if one changes another's objects."""
-    notebook = copy.deepcopy(notebook)
+def guard(notebook: NotebookNode, rerun: bool) -> None:
+    """Add cells that fail if a section changes another's objects, and that rerun the sections, last to first."""
     sections = split(notebook)
     names = {title: [names_in(cell.source) for cell in cells] for title, cells in sections.items()}
     sets = {title: {name for cell in cells for name in cell.sets} for title, cells in names.items()}
@@ -61,20 +54,22 @@ def with_reruns(notebook: NotebookNode) -> NotebookNode:
     shared = {name for title in sections for name in needs[title] - sets[title]}
     owners = {name: title for title in sections for name in sorted(sets[title] & shared)}
 
-    def guard(title: str) -> NotebookNode:
+    def check(title: str) -> NotebookNode:
         return new_code_cell(f"_guard.after({title!r}, globals())")
 
-    if len(sections) > 1:
-        for title, cells in sections.items():
-            notebook.cells.insert(notebook.cells.index(cells[-1]) + 1, guard(title))
-        first = notebook.cells[notebook.cells.index(next(iter(sections.values()))[-1]) + 1]
-        first.source = (
-            f"from {Guard.__module__} import Guard as _Guard\n_guard = _Guard({owners!r})\n{first.source}"
-        )
+    if len(sections) < 2:
+        return
+    checks = [check(title) for title in sections]
+    for cells, cell in zip(sections.values(), checks, strict=True):
+        notebook.cells.insert(notebook.cells.index(cells[-1]) + 1, cell)
+    checks[0].source = (
+        f"import sys as _sys\n_sys.path.append({str(Path(__file__).parent)!r})\n"
+        f"from sections import Guard as _Guard\n_guard = _Guard({owners!r})\n{checks[0].source}"
+    )
+    if rerun:
         notebook.cells.append(new_code_cell(f"import os as _os\n_os.environ[{TEST_VARIABLE!r}] = '0'"))
         for title in [title for title in reversed(sections) if title != SET_UP]:
-            notebook.cells += [*(new_code_cell(cell.source) for cell in sections[title]), guard(title)]
-    return notebook
+            notebook.cells += [*(new_code_cell(cell.source) for cell in sections[title]), check(title)]
 
 
 class Guard:
@@ -112,8 +107,3 @@ def _fingerprint(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_fingerprint(item) for item in value]
     return repr(value) if isinstance(value, str | int | float | set) else None
-
-
-if __name__ == "__main__":
-    faults = [f"{path}: {fault}" for path in sys.argv[1:] for fault in conflicts(nbformat.read(path, 4))]
-    sys.exit("\n".join(faults) or None)
