@@ -11,6 +11,7 @@ from torch import Tensor
 
 _MOVED = {
     "clipping": "grad.clipping",
+    "distributed.parallel": "distributed.replicated",
     "gradients": "grad.ownership",
     "kernels": "backends",
     "layers": "nn.layers",

@@ -26,6 +26,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _STAND_INS = FakeTensor, FunctionalTensor
 assert_without_waiting = torch._assert_async
+check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_
 in_functorch = torch._C._are_functorch_transforms_active
 backward_pass, will_run = torch._C._current_graph_task_id, torch._C._will_engine_execute_node
 no_compiler_inside = torch._disable_dynamo
@@ -106,6 +107,14 @@ def identity(parameter: Tensor) -> int:
 def reconnect_gradient_hooks(parameter: Tensor) -> None:
     """After a swap the Python object still lists its hooks, but autograd no longer calls them."""
     parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+
+
+def hidden_from_ddp(model: torch.nn.Module) -> set[str]:
+    return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def hide_from_ddp(model: torch.nn.Module, names: set[str]) -> None:
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = names
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:

@@ -1,5 +1,6 @@
-"""Data-parallel training with sparse gradients, on any backend."""
+"""Training on several processes, with dense collectives only: `wrap` replicates tables, and `shard` splits them."""
 
-from sparsewise.distributed.parallel import SparseDataParallel, wrap
+from sparsewise.distributed.replicated import SparseDataParallel, wrap
+from sparsewise.distributed.sharded import shard
 
-__all__ = ["SparseDataParallel", "wrap"]
+__all__ = ["SparseDataParallel", "shard", "wrap"]

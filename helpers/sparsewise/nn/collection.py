@@ -137,12 +137,18 @@ class EmbeddingCollection(Embedding):
                 "with the tables in their order, or a dict."
             )
         if self.mode is None:
-            return super().forward(_shifted(ids, *self._spans))
+            return self._gather(_shifted(ids, *self._spans))
         shifted = _shifted(ids, *self._spans[:, :, None])
-        return self._pooled(shifted.flatten(0, -2), None).view(*ids.shape[:-1], self.embedding_dim)
+        return self._pool(shifted.flatten(0, -2), None, None).view(*ids.shape[:-1], self.embedding_dim)
 
-    def _pooled(self, ids: Tensor, offsets: Tensor | None) -> Tensor:
-        return lookups.embedding_bag(ids, self.weight, offsets, mode=self.mode, sparse=self.sparse)
+    # Every lookup passes through one of these two, which a sharded collection overrides.
+    def _gather(self, ids: Tensor) -> Tensor:
+        return super().forward(ids)
+
+    def _pool(self, ids: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
+        return lookups.embedding_bag(
+            ids, self.weight, offsets, mode=self.mode, sparse=self.sparse, per_sample_weights=weights
+        )
 
     def _named(self, named: Mapping[str, Ids]) -> dict[str, Tensor]:
         flat, spans, offsets, firsts, shapes, before = [], [], [], [], [], 0
@@ -172,7 +178,7 @@ class EmbeddingCollection(Embedding):
             _torch.assert_without_waiting(
                 valid, "Each table's offsets must start at 0 and rise, within its ids."
             )
-        found = super().forward(ids) if starts is None else self._pooled(ids, starts)
+        found = self._gather(ids) if starts is None else self._pool(ids, starts, None)
         parts = zip(named, found.split([shape.numel() for shape in shapes]), shapes, strict=True)
         return {name: part.view(*shape, self.embedding_dim) for name, part, shape in parts}
 

@@ -15,8 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from sparsewise import _torch
 from sparsewise.backends.formula import LOW_PRECISION
 from sparsewise.distributed.exchange import average_gradients
+from sparsewise.distributed.sharded import names_of_parts
 from sparsewise.grad.ownership import Owner
 from sparsewise.nn.sparsify import LOOKUP_LAYERS, holders
+from sparsewise.table.shard import shard_of
 
 _MAY_HOLD_TABLES = (*LOOKUP_LAYERS, nn.ParameterList, nn.ParameterDict)
 _PLAIN_CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -27,8 +29,9 @@ def wrap(model: nn.Module, *, tables: Iterable[Tensor] = (), **options: Any) -> 
     """Use in place of `DistributedDataParallel(model, **options)`.
 
     When `backward()` returns, every rank holds the same mean gradient, and only touched rows have travelled.
-    Lookup layers and bare parameters are found without help. `tables` is for a parameter of one of torch's
-    dense layers that the model reads by rows, such as the weight of a `Linear` under a sampled softmax.
+    Sharded tables are left alone. Other lookup layers and bare parameters are found without help. `tables` is
+    for a parameter of one of torch's dense layers that the model reads by rows, such as the weight of a `Linear`
+    under a sampled softmax.
     """
     return SparseDataParallel(model, tables=tables, **options)
 
@@ -59,11 +62,15 @@ class SparseDataParallel(DistributedDataParallel):
                 "torch.distributed.init_process_group() before sparsewise.distributed.wrap."
             )
         self._checks_shapes = options.get("init_sync", True)
+        if parts := names_of_parts(module):  # they are hidden below, as DDP refuses a model of nothing else
+            _torch.hide_from_ddp(module, _torch.hidden_from_ddp(module) - parts)
         super().__init__(module, **options)
 
     def _build_params_for_reducer(self) -> tuple[list[Tensor], list[bool]]:
         """Called by DDP when it is built or copied. Keeps from its buckets all that may be sparse."""
-        trainable, _ = super()._build_params_for_reducer()
+        self.parameters_to_ignore |= names_of_parts(self.module)
+        trainable = [p for p in super()._build_params_for_reducer()[0] if not shard_of(p)]
+        self._deal: Any = next(filter(None, map(shard_of, self.module.parameters())), None)
         held, named = holders(self.module), set(self._named_tables)
         # DDP stalls on a rank that uses none of its parameters, so the exchange takes any that may go unused.
         self._bucketed = [
@@ -123,6 +130,8 @@ class SparseDataParallel(DistributedDataParallel):
         self._exchange()
 
     def _exchange(self) -> None:
+        if self._deal is not None:  # a rank may be waiting at a sharded table that this one skipped
+            self._deal.meet("end a backward pass beside")
         if self._places:
             average_gradients(self._exchanged(), self.process_group, self.device)
         if self.broadcast_buffers and self.modules_buffers:
