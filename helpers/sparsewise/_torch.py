@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -161,6 +162,13 @@ def is_being_differentiated_ahead(tensor: Tensor) -> bool:
 def is_exporting() -> bool:
     """Older compilers take `is_exporting()` as always true."""
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+def is_compiled(thing: object) -> bool:
+    """Whether it is a module or a function that went through `torch.compile`."""
+    if issubclass(type(thing), torch.nn.Module):
+        return "dynamo_ctx" in vars(thing) or vars(thing).get("_compiled_call_impl") is not None
+    return type(thing) is FunctionType and hasattr(thing, "get_compiler_config")
 
 
 def under_functorch(tensor: Tensor) -> Tensor:

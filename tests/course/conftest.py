@@ -61,7 +61,29 @@ def pasted_errors():
         no_kernel("_foreach_norm.Scalar", "SparseCUDA"): "11",
         no_kernel("clamp_min_", "SparseCPU"): "11",
         "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4242": "11",
+        no_kernel("chunk_cat", "SparseCUDA").replace("aten::", "fsdp::"): "15",
+        "RuntimeError: aten.stack.default: got mixed torch.Tensor and DTensor, need to convert all": "15",
+        "IndexError: id 70 is out of range for a table of 50 rows. Map ids into 0..49": "01",
         no_kernel("native_batch_norm", "SparseCUDA"): None,
         no_kernel("linalg_vector_norm", "QuantizedCPU"): None,
         "KeyError: '<img src=x onerror=\"document.title=1\">'": None,
+    }
+
+
+@pytest.fixture(scope="session")
+def described_symptoms():
+    return {
+        "The AUC is NaN": "05",
+        "my loss goes to inf": "05",
+        "sparse SGD is slow": "07",
+        "training gets slower every epoch": "07",
+        "OOM": "06",
+        "the table doesn't fit on my GPU": "06",
+        "my embeddings don\u2019t update": "08",
+        "the loss is stuck": "08",
+        "accuracy dropped after switching to SparseAdam": "09",
+        "is sparse=True worth it?": "01",
+        "how do I clip gradients": "11",
+        "the weights differ between GPUs": "15",
+        "FSDP": "15",
     }

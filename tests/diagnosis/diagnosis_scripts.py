@@ -6,6 +6,9 @@ import numpy as np
 import torch
 from torch import nn
 
+# test_diagnosing_ranks.py has these findings and their remedies.
+NEED_RANKS = {"ddp-refused", "rank-died", "fsdp-refused", "mixed-clipping", "replicas-drift"}
+
 
 class Net(nn.Module):
     def __init__(self, sparse=True, layer=nn.Embedding, rows=50):
@@ -58,6 +61,8 @@ def bits(thing):
 
 def fingerprint(model, optimizer, *others):
     optimizers = optimizer if isinstance(optimizer, list) else [optimizer]
+    for each in optimizers:
+        getattr(each, "flush", bool)()
     return bits(
         [
             [(p, p.grad, p.requires_grad, p.data_ptr()) for p in model.parameters()],

@@ -7,17 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from diagnosis_scripts import Net, batch, fingerprint, script, stock_pair
+from diagnosis_scripts import NEED_RANKS, Net, batch, fingerprint, script, stock_pair
 from sklearn.metrics import roc_auc_score
 from torch import nn, optim
 from torch.amp import GradScaler
 
 import sparsewise as sw
+from sparsewise.diagnosis import NOTES
 from sparsewise.diagnosis.catalogue import CATALOGUE, CHAPTERS
 
 ROOT = Path(__file__).parents[2]
 TABLE, HEAD = "table.weight", ("head.weight", "head.bias")
-NOTES = {"lazy-updates", "whole-read"}
 CASES = []
 
 
@@ -539,6 +539,34 @@ def optimizer_built_on_the_meta_device(faulty, home):
     return script(model, early if faulty else home.Adam(model.parameters()))
 
 
+@expect(
+    ("id-out-of-range", TABLE),
+    says="id 70 is out of range",
+    variants=[{"layer": layer} for layer in (nn.Embedding, nn.EmbeddingBag, sw.Embedding, sw.EmbeddingBag)],
+)
+def id_past_the_last_row(faulty, layer):
+    model = Net(layer=layer)
+    return script(
+        model, sw.Adam(model.parameters()), lambda: model(torch.tensor([[3, 70 if faulty else 49]]))
+    )
+
+
+@expect(
+    ("not-in-optimizer", "model.tables['user'].weight"),
+    variants=[
+        {"layer": layer, "sparse": sparse}
+        for layer in (nn.Embedding, sw.Embedding)
+        for sparse in (False, True)
+    ],
+)
+def tables_in_a_plain_dict(faulty, layer, sparse):
+    model = Net()
+    model.tables = (dict if faulty else nn.ModuleDict)({"user": layer(50, 4, sparse=sparse)})
+    return script(
+        model, sw.Adam(model.parameters()), lambda: model(batch()) + model.tables["user"](batch()).sum()
+    )
+
+
 @pytest.mark.parametrize(("build", "variant", "expected", "says"), CASES)
 def test_the_fault_is_named_and_nothing_changes(build, variant, expected, says):
     torch.manual_seed(0)
@@ -560,14 +588,14 @@ def test_the_healthy_twin_is_clean(build, variant, expected, says):
 def test_the_wording_of_an_error_on_cuda():
     """The meta device lacks these kernels as CUDA does, and torch says so in the same words."""
     model = Net()
-    elsewhere = torch.zeros(3, 3).to_sparse().to("meta")
+    elsewhere = torch.zeros(50, 4).to_sparse().to("meta")
     arguments = script(model, stock_pair(model), after_backward=lambda: elsewhere.histc())
     (finding,) = sw.diagnose(*arguments)
     assert finding.code == "sparse-operation" and "'SparseMeta' backend" in finding.cause
 
 
 def raise_our_own(gradient):
-    raise RuntimeError("this sparse gradient is not to my taste")
+    raise RuntimeError("this gradient is not to my taste")
 
 
 @pytest.mark.parametrize("hooked", [False, True])
@@ -590,7 +618,7 @@ def test_an_error_that_is_not_about_the_layout_is_raised(mistake, error, hooked)
 
 
 def test_every_finding_has_a_case_a_line_in_the_docs_and_a_chapter():
-    assert {code for case in CASES for code, _ in case.values[2]} == set(CATALOGUE) - NOTES
+    assert {code for case in CASES for code, _ in case.values[2]} == CATALOGUE.keys() - {*NOTES, *NEED_RANKS}
     lines = (ROOT / "docs/diagnose.md").read_text(encoding="utf-8").splitlines()
     assert sorted(line.split("`")[1] for line in lines if line.startswith("| `")) == sorted(CATALOGUE)
     assert [name for name in CHAPTERS.values() if not (ROOT / f"notebooks/{name}.ipynb").exists()] == []

@@ -33,7 +33,7 @@ def test_our_optimizer(layer, matched, fused):
     if fused:
         assert_clean(*script(model, optimizer))
     else:
-        with sw.backends.torch_only():
+        with sw.backends.using("torch"):
             assert_clean(*script(model, optimizer))
 
 
@@ -190,7 +190,7 @@ def test_two_lookups_under_a_compiler_that_can_add_their_gradients():
 
 def test_a_compiled_model_is_watched_without_compiling():
     graphs = []
-    model = torch.compile(Net(), backend=lambda graph, _: graphs.append(graph) or graph)
+    model = torch.compile(Net(layer=sw.Embedding), backend=lambda graph, _: graphs.append(graph) or graph)
     assert_clean(*script(model, sw.Adam(model.parameters())))
     assert not graphs
     model(batch())

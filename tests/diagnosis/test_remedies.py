@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from diagnosis_scripts import Net
+from diagnosis_scripts import NEED_RANKS, Net
 
+import sparsewise as sw
 from sparsewise.diagnosis.catalogue import CATALOGUE
 
 pytestmark = pytest.mark.filterwarnings(
@@ -29,7 +30,7 @@ def step():
     {clear}
     {forward}
     {backward}
-    gradient = table.weight.grad
+    gradient = model.table.weight.grad
     {between}
     {update}
 {later}
@@ -60,23 +61,28 @@ GROWN_IN_PLACE = {**OURS, "later": "step(); weight.data = torch.randn(60, 4)"}
 PRUNED_IN_PLACE = {**OURS, "later": "step(); weight.data = weight.data[kept]"}
 TRANSPOSED = "loss = model.head(torch.nn.functional.embedding(ids, weight.T.T, sparse=table.sparse)).sum()"
 PENALTY = "loss = model(ids) + {}.square().sum()"
+MASKED = {
+    "setup": "kept = torch.arange(50) != 2",
+    "later": "step(); weight.register_hook(lambda gradient: gradient * kept[:, None])",
+}
+COMPARING = "loss, batches = lambda model, ids: model(ids), [ids]; assert 'touched' in str({})"
 BIG = "model.table = table = torch.nn.Embedding(20_000, 4)"
 
 # Where a piece of code goes: in place of a part of the program, or with "+" after it.
-NEW, AFTER_MODEL, LATER = {"optimizer": "{}"}, {"+model": "{}"}, {"+later": "{}"}
-JOIN = {"+optimizer": "{}"}
+NEW, AFTER_MODEL, LATER = {"+optimizer": "{}"}, {"+model": "{}"}, {"+later": "{}"}
+JOIN = NEW
 SPLIT = {"optimizer": "{}; optimizer = [torch.optim.SparseAdam(sparse), torch.optim.Adam(dense)]"}
 
 # code: (the fault, then where each piece of its remedy goes, or that and a fault of its own)
 CASES = {
-    "sparse-refused": (using("torch.optim.Adam"), NEW, SPLIT, {"optimizer": "optimizers = pair(); {}"}),
-    "dense-refused": (using("torch.optim.SparseAdam"), NEW, SPLIT),
+    "sparse-refused": (using("torch.optim.Adam"), NEW),
+    "dense-refused": (using("torch.optim.SparseAdam"), NEW),
     "sparse-operation": ({"between": "gradient.histc()"}, *[{"between": "{}.histc()"}] * 2),
     "sparse-backward": (
         {**SGD, "forward": TRANSPOSED},
         {
             "model": "table.sparse = False",
-            "forward": "weight = table.weight.T.T; loss = model.head({}).sum()",
+            "forward": "loss = model.head({}).sum()",
         },
         "tests/integrations/test_peft.py",
         AFTER_MODEL,
@@ -99,7 +105,7 @@ CASES = {
         NEW,
         JOIN,
     ),
-    "ignored-option": ({"setup": "optimizers[0].param_groups[0]['weight_decay'] = 0.1"}, JOIN),
+    "ignored-option": ({"setup": "optimizers[0].param_groups[0]['weight_decay'] = 0.1"}, LATER),
     "no-inf-checks": (FROZEN, JOIN),
     "empty-group": (
         {
@@ -120,10 +126,9 @@ CASES = {
             "setup": "scaler = torch.amp.GradScaler('cpu', 1024.0)",
             "forward": IN_HALF,
         },
-        NEW,
         JOIN,
     ),
-    "unchecked-step": (BARE, {"update": "for optimizer in optimizers: {}\n    scaler.update()"}),
+    "unchecked-step": (BARE, {"update": "scaler.step(optimizers[1]); {}; scaler.update()"}),
     "log-sigmoid": (
         {"forward": "x = model(ids); loss = -x.sigmoid().log()"},
         {"forward": "x = model(ids); loss = -{}"},
@@ -131,7 +136,7 @@ CASES = {
     "nan-rows": (DAMAGED, LATER),
     "nan-update": (
         {**BARE, "setup": "scaler = torch.amp.GradScaler('cpu', 2.0**24)", "forward": IN_HALF},
-        {"update": "{}; scaler.update()", **OURS},
+        {"update": "{}; scaler.update()", "optimizer": "optimizer = [sw.Adam(model.parameters())]"},
         {
             "forward": "loss = (0 * model(ids)).sqrt()",
             "later": "with pytest.raises(RuntimeError, match='returned nan'), {}: step()\n"
@@ -157,7 +162,7 @@ CASES = {
         },
         AFTER_MODEL,
         {"model": "", **NEW},
-        {"model": "", "setup": "rows, width = weight.shape; assert 'touched' in str({})"},
+        {"model": "", "setup": COMPARING},
     ),
     "mostly-zero-gradient": (
         {**SGD, "model": BIG, "forward": "loss = model.head(table.weight[ids]).sum()"},
@@ -172,7 +177,7 @@ CASES = {
             "forward": "loss = model.head(once[ids].float()).sum()",
             "model": "table.sparse = False",
         },
-        {"optimizer": "table.double(); {}"},
+        {"+optimizer": "table.double(); {}"},
     ),
     "missing-zero-grad": ({**SGD, "clear": "pass"}, {"clear": "{}"}),
     "momentum-grows": (using("torch.optim.SGD", "momentum=0.9"), NEW),
@@ -209,11 +214,15 @@ CASES = {
     "not-in-optimizer": (
         {"optimizer": "optimizer = pair()[1]"},
         NEW,
-        (LATER, REPLACED),
         AFTER_MODEL,
     ),
-    "stale-parameter": (REPLACED, LATER, (LATER, PRUNED)),
-    "outgrown-state": (GROWN_IN_PLACE, LATER, (LATER, PRUNED_IN_PLACE)),
+    "stale-parameter": (
+        REPLACED,
+        LATER,
+        {"+later": "new = table.weight; {}"},
+        ({"+later": "new = table.weight; {}"}, PRUNED),
+    ),
+    "outgrown-state": (GROWN_IN_PLACE, LATER, LATER, (LATER, PRUNED_IN_PLACE)),
     "stepped-twice": ({"optimizer": "optimizer = [pair()[0], torch.optim.SGD(model.parameters())]"}, SPLIT),
     "never-steps": ({**SGD, "update": "pass"}, {"update": "{}"}),
     "meta-parameter": (
@@ -222,14 +231,11 @@ CASES = {
         {"setup": "model.load_state_dict(checkpoint, assign=True); {}"},
     ),
     "masked-rows-move": (
-        {
-            "setup": "kept = torch.arange(50) != 2",
-            "later": "step(); weight.register_hook(lambda gradient: gradient * kept[:, None])",
-        },
-        {**NEW, "+later": "optimizer.train_rows(weight, kept)"},
-        {**OURS, **LATER},
+        MASKED,
+        {**NEW, "+later": "optimizer[0].train_rows(weight, kept)"},
+        (LATER, {**MASKED, **OURS}),
     ),
-    "lazy-updates": ({}, {**NEW, "setup": "optimizer.match_dense(model)"}, {**OURS, "setup": "{}"}),
+    "lazy-updates": ({}, {**NEW, "setup": "optimizer[0].match_dense(model)"}, ({"setup": "{}"}, OURS)),
     "whole-read": (
         {**OURS, "setup": "optimizer.match_dense(model)", "between": "weight[ids].norm()"},
         {"between": "{}.norm()"},
@@ -245,7 +251,12 @@ CASES = {
     "sparse-clipping": (
         {"between": "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)"},
         *[{"between": "{}"}] * 2,
-        {**NEW, "between": ""},
+    ),
+    "id-out-of-range": ({"setup": "ids += 48"}, {"+setup": "ids -= {}.min"}),
+    "dense-tables": ({**SGD, "model": BIG}, {"setup": COMPARING, "+later": "sw.sparsify(model)"}),
+    "not-restored": (
+        {"setup": "hidden = [[torch.optim.lr_scheduler.StepLR(optimizer[0], 1)]]"},
+        {"later": "scheduler = hidden[0][0]; assert not {}"},
     ),
     "compiler-crash": (
         {
@@ -292,8 +303,61 @@ def test_the_remedy_mends_the_program(code, number):
     assert after.isfinite().all() and not torch.equal(after, before)
 
 
-def test_every_remedy_has_code_and_every_piece_is_run():
-    assert CASES.keys() == CATALOGUE.keys()
-    for code, (_, _, remedy) in CATALOGUE.items():
-        assert len(pieces(remedy)) == len(CASES[code]) - 1 > 0, code
-        assert "sparsewise." not in remedy  # a name that `import sparsewise as sw` does not bind
+def test_every_piece_of_every_remedy_is_run():
+    assert CASES.keys() == CATALOGUE.keys() - NEED_RANKS
+    for code, (_, *places) in CASES.items():
+        assert len(pieces(CATALOGUE[code].remedy)) == len(places), code
+
+
+READER = """
+import torch
+from torch import nn, optim
+import sparsewise as sw
+model = optimizer = "another model's, from earlier in the notebook"
+net = nn.Sequential(nn.Embedding(50, 4, sparse=True), nn.Linear(4, 1))
+{build}
+def train():
+    net.zero_grad()
+    net(torch.tensor([1, 2])).sum().backward()
+    for each in {given}:
+        each.step()
+"""
+KEPT = ("lr", "betas", "weight_decay", "momentum")
+
+
+@pytest.mark.parametrize(
+    ("build", "given", "kind"),
+    [
+        ("opt = optim.AdamW(net.parameters(), 0.03, (0.8, 0.9), weight_decay=0.2)", "[opt]", "AdamW"),
+        ("opt = optim.SGD(net.parameters(), 0.03, momentum=0.7)", "[opt]", "SGD"),
+        ("opt = optim.RMSprop(net.parameters(), torch.tensor(0.25))", "[opt]", "RMSprop"),
+        ("opt = optim.Adamax(net.parameters(), 0.03, weight_decay=0.2)", "[opt]", "AdamW"),
+        (
+            "opt = optim.Adam([dict(params=[net[0].weight], lr=0.5), dict(params=net[1].parameters())], 0.03)",
+            "[opt]",
+            "Adam",
+        ),
+        (
+            "a, b = optim.Adam(net[0].parameters(), 0.5), optim.SGD(net[1].parameters(), 0.03)",
+            "[a, b]",
+            "Adam",
+        ),
+        (
+            "opts = [optim.SGD(net[1].parameters(), 0.03), optim.SparseAdam(net[0].parameters(), 0.5)]\n"
+            "net[0] = nn.Embedding(60, 4, sparse=True)",
+            "opts",
+            "Adam",
+        ),
+    ],
+)
+def test_a_remedy_uses_the_readers_names_and_keeps_each_groups_options(build, given, kind):
+    def options():
+        groups = [group for each in eval(given, names) for group in each.param_groups]
+        return [{name: group[name] for name in KEPT if group.get(name)} for group in groups]
+
+    exec(READER.format(build=build, given=given), names := {})
+    before, report = options(), sw.diagnose(names["net"], eval(given, names), names["train"])
+    statement = pieces(report[0].remedy)[0]
+    exec(statement, names)
+    assert f"= sw.{kind}(" in statement and options() == before
+    assert not sw.diagnose(names["net"], eval(given, names), names["train"])

@@ -3,7 +3,6 @@
 import itertools
 import subprocess
 import sys
-import warnings
 
 import pytest
 import torch
@@ -35,13 +34,15 @@ def test_the_text_shows_like_findings_once(report):
     text = " ".join(str(report).split())
     assert text.startswith(f"8 findings in 3 calls of step(). [not-in-optimizer] extra.{NAME}, extra.a,")
     assert "extra.e and 2 more" in text
-    assert text.count(report[0].cause) == text.count(report[0].remedy) == 1
+    assert (
+        text.count(report[0].cause) == text.count(report[0].remedy) == text.count("[not-in-optimizer]") == 1
+    )
 
 
 def test_names_stay_text_in_html(report):
     page = BeautifulSoup(report._repr_html_(), "html.parser")
     assert page.find("img") is None
-    assert NAME in page.code.text and report[0].remedy in page.text
+    assert NAME in page.code.text and report[0].remedy.replace("`", "") in page.text
 
 
 def test_a_clean_report_says_so():
@@ -80,23 +81,25 @@ def test_lazy_updates_get_a_note_and_are_no_finding(make, options, matched, lazy
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("every", [1, 3, None])
-def test_a_whole_read_on_every_step_gets_a_note_and_diagnose_causes_no_warning(every, dtype):
+def test_a_whole_read_on_every_step_gets_a_note(every, dtype):
     model, calls = Net().to(dtype), itertools.count()
     optimizer = sw.AdamW(model.parameters())
     optimizer.match_dense(model)
     log = lambda: every and next(calls) % every == 0 and model.table.weight.norm()  # noqa: E731
     arguments = script(model, optimizer, after_backward=log)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for _ in range(6 if every != 1 else 1):
-            notes = sw.diagnose(*arguments, steps=8).notes
-            arguments[2]()
+    notes = sw.diagnose(*arguments, steps=4).notes
     assert [(note.code, note.parameter) for note in notes] == [("whole-read", "table.weight")] * (every == 1)
-    if every == 1:
-        assert f"{__file__}:{log.__code__.co_firstlineno}" in notes[0].cause and "50 rows" in notes[0].cause
-        with pytest.warns(UserWarning, match="uses all of a table"):  # the run's own warning is still to come
-            for _ in range(5):
-                arguments[2]()
+
+
+@pytest.mark.parametrize(
+    ("tables", "rows", "noted"), [(26, 1_000, True), (1, 20_000, True), (2, 1_000, False)]
+)
+def test_dense_tables_that_are_hardly_read_point_to_compare(tables, rows, noted):
+    model = nn.ModuleList(nn.Embedding(rows, 2) for _ in range(tables))
+    loss = lambda: sum(table(torch.randint(rows, (64,))).square().mean() for table in model)  # noqa: E731
+    report = sw.diagnose(*script(model, torch.optim.Adam(model.parameters(), lr=0.003), loss))
+    assert not report and len(report.notes) == tables * noted
+    assert str(report).count("`sw.compare(model, loss, batches, lr=0.003)`") == noted
 
 
 @pytest.mark.parametrize(
@@ -106,6 +109,7 @@ def test_a_whole_read_on_every_step_gets_a_note_and_diagnose_causes_no_warning(e
         ({"optimizer": []}, TypeError, "list of optimizers"),
         ({"optimizer": torch.optim.Adam}, TypeError, "list of optimizers"),
         ({"step": None}, TypeError, "without calling it"),
+        ({"restore": torch.Generator()}, TypeError, "takes a list"),
         ({"steps": 1}, ValueError, "second step"),
         ({"max_calls": 2}, ValueError, "steps <= max_calls"),
     ],

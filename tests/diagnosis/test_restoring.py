@@ -1,6 +1,7 @@
-"""A run with `diagnose` in the middle is the run without it, bit for bit."""
+"""A run with `diagnose` in the middle is the run without it, bit for bit. Under `match_dense`, both flush there."""
 
 import copy
+import functools
 import random
 import tempfile
 
@@ -67,6 +68,10 @@ class Run:
             self.step()
         return self
 
+    def look(self):
+        self.state()
+        return self
+
     def state(self):
         return fingerprint(self.model, self.optimizer, self.scheduler, self.scaler)
 
@@ -77,7 +82,7 @@ class Run:
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("at", [0, 14])
 def test_the_run_goes_on_as_if_nothing_had_happened(kind, at):
-    expected = Run(kind).train(35).result()
+    expected = Run(kind).train(at).look().train(35 - at).result()
     run = Run(kind).train(at)
     before = run.state()
     assert sw.diagnose(run.model, run.optimizer, run.step).calls == 3
@@ -88,7 +93,7 @@ def test_the_run_goes_on_as_if_nothing_had_happened(kind, at):
 @settings(max_examples=10, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(list(OPTIMIZERS)), st.integers(0, 18), st.integers(0, 4), st.booleans())
 def test_an_unknown_error_propagates_and_leaves_no_trace(kind, at, steps_first, interrupt):
-    expected = Run(kind).train(20).result()
+    expected = Run(kind).train(at).look().train(20 - at).result()
     run, error = Run(kind).train(at), KeyboardInterrupt() if interrupt else KeyError("the user's")
 
     def failing():
@@ -98,7 +103,7 @@ def test_an_unknown_error_propagates_and_leaves_no_trace(kind, at, steps_first, 
         raise error
 
     with pytest.raises(type(error)) as caught:
-        sw.diagnose(run.model, run.optimizer, failing)
+        sw.diagnose(run.model, run.optimizer, failing, restore=[run])
     assert caught.value is error
     assert run.train(20 - at).result() == expected
 
@@ -112,6 +117,8 @@ def test_on_the_triton_backend(triton, kind):
         for number in range(3):
             if diagnosed and number == 2:
                 assert not sw.diagnose(model, optimizer, lambda: (step(), scheduler.step()), steps=2)
+            if number == 2:
+                optimizer.flush()
             step()
             scheduler.step()
         return [each.tolist() for each in model.parameters()]
@@ -119,17 +126,32 @@ def test_on_the_triton_backend(triton, kind):
     assert train(True) == train(False)
 
 
-def test_a_step_that_starts_match_dense_and_freezes_rows():
+def test_a_step_that_freezes_rows():
     expected, run = Run("lazy").train(9).result(), Run("lazy").train(4)
 
     def step():
-        run.optimizer.match_dense(run.model)
         run.optimizer.train_rows(run.model.table.weight, [1, 2])
         run.step()
 
-    sw.diagnose(run.model, run.optimizer, step)
-    assert type(run.model.table.weight) is nn.Parameter and not vars(run.model.table.weight)
+    sw.diagnose(run.model, run.optimizer, step, restore=[run])
     assert run.train(5).result() == expected
+
+
+def test_schedulers_are_found_among_the_steps_globals_and_behind_a_partial_and_a_decorator():
+    model, pair, train = script(model := Net(), stock_pair(model))
+    names = {"train": train, "schedulers": [optim.lr_scheduler.StepLR(each, 1) for each in pair]}
+    exec("def step(_): train(); [each.step() for each in schedulers]", names)
+    before = fingerprint(model, pair, *names["schedulers"])
+    report = sw.diagnose(model, pair, functools.partial(torch.enable_grad()(names["step"]), None))
+    assert fingerprint(model, pair, *names["schedulers"]) == before
+    assert "not-restored" not in {note.code for note in report.notes}
+
+
+def test_a_scheduler_and_a_scaler_out_of_sight_get_a_note():
+    run = Run("lazy")
+    notes = sw.diagnose(run.model, run.optimizer, lambda: run.step()).notes
+    causes = [note.cause for note in notes if note.code == "not-restored"]
+    assert len(causes) == 2 and "a scheduler" in causes[0] and "a GradScaler" in causes[1]
 
 
 @pytest.mark.parametrize("make", [sw.AdamW, matched, optim.SGD])
@@ -158,7 +180,7 @@ def test_right_after_loading_a_match_dense_checkpoint():
         run.optimizer.load_state_dict(saved[1])
         return run
 
-    expected = resumed().train(9).result()
+    expected = resumed().look().train(9).result()
     run = resumed()
     assert not sw.diagnose(run.model, run.optimizer, run.step)
     assert run.train(9).result() == expected

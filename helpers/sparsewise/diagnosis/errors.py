@@ -1,30 +1,22 @@
-"""Turns an error from the step into findings, if it is a known one or a sparse gradient caused it."""
+"""Turns an error from the step into findings, if the catalogue knows it or a sparse gradient caused it."""
 
 from __future__ import annotations
 
-import dis
 import re
 import textwrap
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsewise import _torch
-from sparsewise.diagnosis.report import Finding
-from sparsewise.diagnosis.training import parameters_of
+from sparsewise.diagnosis.catalogue import CATALOGUE
+from sparsewise.diagnosis.training import Seen, Training, parameters_of
+from sparsewise.diagnosis.variables import Named
 from sparsewise.diagnosis.watch import Watch
+from sparsewise.match_dense import is_matched
 
-_BY_MESSAGE = {
-    r"_amp_\w*unscale_.*Sparse": "sparse-unscale",
-    r"Attempting to unscale FP16": "fp16-with-scaler",
-    r"Input (\w+ )?contains (NaN|infinity)": "nan-scores",
-    r"state is from a run with match_dense": "match-dense-missing",
-}
-_COMPILER = ("torch._dynamo", "torch._inductor", "torch._functorch")
-_LAYOUT = r"memory format|stride|storage|layout"
-_NO_MEMORY = r"can't allocate memory|out of memory|not enough memory"
+_ABOUT_LAYOUT = re.compile(r"sparse(?!wise)|memory format|stride|storage|layout", re.IGNORECASE)
+_RAISED_BY_A_SPARSE_GRADIENT = ("sparse-refused", "sparse-clipping", "sparse-operation")
 
 
 def _quoted(error: Exception) -> str:
@@ -32,84 +24,71 @@ def _quoted(error: Exception) -> str:
     return f"{type(error).__name__}: {textwrap.shorten(gist, 200)}"
 
 
-def _modules(error: Exception) -> list[str]:
-    return [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+def explain(error: Exception, watch: Watch) -> Iterator[Seen]:
+    """Nothing for an error that is not one of the known ones."""
+    message, optimizer, quoted = f"{type(error).__name__}: {error}", watch.stepping, _quoted(error)
+    code = next((code for code, fault in CATALOGUE.items() if fault.raised_as(message)), None)
+    suspects = watch.training.names if optimizer is None else parameters_of(optimizer)
+    with_gradient = [each for each in suspects if each.grad is not None]
+    sparse = [each for each in with_gradient if each.grad.is_sparse]  # type: ignore[union-attr]
+    culprits: list[Tensor | None] = [None]
+    if code == "no-inf-checks":
+        for each in watch.training.optimizers:
+            if all(parameter.grad is None for parameter in parameters_of(each)):
+                yield Seen(code, None, each, error=quoted)
+        return
+    if code == "id-out-of-range":
+        culprits = [watch.looking_up]
+    elif code == "dense-refused":
+        culprits = [*({*with_gradient} - {*sparse})]
+    elif code in _RAISED_BY_A_SPARSE_GRADIENT and sparse:
+        culprits = [*sparse]
+    elif code is None and optimizer is not None and _ABOUT_LAYOUT.search(message):
+        code, culprits = "sparse-refused", [*sparse]
+    elif code is None:
+        code, culprits = _by_the_failed_call(error, watch)
+    where = f"in {watch.training.label(optimizer)}.step()" if optimizer else "outside the optimizer"
+    order = {parameter: place for place, parameter in enumerate(watch.training.names)}
+    for parameter in sorted(culprits, key=lambda each: order.get(each, 0)):  # type: ignore[arg-type]
+        yield Seen(code, parameter, optimizer, error=quoted, where=where)
 
 
-def explain(error: Exception, watch: Watch) -> list[Finding]:
-    """Empty for an error that is not one of the known ones."""
-    training, optimizer, message = watch.training, watch.stepping, str(error)
-    quoted, says_sparse = _quoted(error), "sparse" in message.lower().replace("sparsewise", "")
-
-    def blame(code: str, sparse: bool) -> list[Finding]:
-        suspects = training.names if optimizer is None else parameters_of(optimizer)
-        return [
-            training.finding(code, parameter, optimizer, error=quoted)
-            for parameter in suspects
-            if parameter.grad is not None and parameter.grad.is_sparse == sparse
+def _by_the_failed_call(error: Exception, watch: Watch) -> tuple[str, list[Tensor | None]]:
+    """Many of torch's messages never say "sparse", so go by what the call had in hand."""
+    raised, shapes = watch.failed_call
+    if raised is not error:
+        return "", []
+    trails = watch.trails.values()
+    if shapes:
+        return "sparse-operation", [
+            t.parameter for t in trails if t.is_sparse() and t.parameter.shape in shapes
         ]
-
-    for pattern, code in _BY_MESSAGE.items():
-        if re.search(pattern, message):
-            return [training.finding(code, error=quoted)]
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or re.search(_NO_MEMORY, message):
-        where = f"in {training.label(optimizer)}.step()" if optimizer else "outside the optimizer"
-        return [training.finding("out-of-memory", where=where, error=quoted)]
-    if "No inf checks were recorded" in message:
-        return [
-            training.finding("no-inf-checks", None, each, error=quoted)
-            for each in training.optimizers
-            if all(parameter.grad is None for parameter in parameters_of(each))
-        ]
-    if optimizer and "does not support dense gradients" in message:
-        return blame("dense-refused", sparse=False)
-    if isinstance(error, RuntimeError) and says_sparse:
-        if "torch.nn.utils.clip_grad" in _modules(error):
-            return blame("sparse-clipping", sparse=True)
-        if optimizer:
-            return blame("sparse-refused", sparse=True)
-    code, culprits = _sparse_culprits(error, watch, says_sparse)
-    return [training.finding(code, parameter, optimizer, error=quoted) for parameter in culprits]
+    if not (watch.in_backward and _ABOUT_LAYOUT.search(str(error))):
+        return "", []
+    if hooked := [trail.parameter for trail in trails if trail.arriving and trail.is_sparse()]:
+        return "sparse-operation", [*hooked]
+    waiting = (trail.parameter for trail in trails if trail.backward_pass < watch.backward_passes)
+    return "sparse-backward", [parameter for parameter in waiting if parameter in watch.behind_sparse_lookups]
 
 
-def _sparse_culprits(error: Exception, watch: Watch, says_sparse: bool) -> tuple[str, list[Tensor]]:
-    """Many of torch's messages never say "sparse", so go by what the failed call had in hand."""
-    last = error.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
-    assert last is not None
-    module, is_raise = (
-        _modules(error)[-1],
-        last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"],
-    )
-    if (is_raise and not module.startswith("torch.")) or not (says_sparse or isinstance(error, RuntimeError)):
-        return "", []  # the user's own, or the library's, which names its cause
-    looked_up = [trail.parameter for trail in watch.trails.values() if trail.is_sparse()]
-    if module.startswith("torch.autograd"):
-        blocked = [parameter for parameter in watch.trails if parameter in watch.blocked]
-        # Otherwise it failed in someone's own backward function, or in adding up a table's gradients.
-        waiting = [each for each in looked_up if watch.trails[each].backward_pass < watch.backward_passes]
-        return "sparse-backward", blocked or ((waiting or looked_up) if says_sparse else [])
-    if not (says_sparse or module.startswith(("torch.", "sparsewise.")) or re.search(_LAYOUT, str(error))):
-        return (
-            "",
-            [],
-        )  # the watch sees no calls in a backward hook, whose frame holds more than the failed call did
-    in_hand = _torch.leaves(list(last.tb_frame.f_locals.values()))
-    shapes = {each.shape for each in in_hand if isinstance(each, Tensor) and each.is_sparse}
-    culprits = [each for each in looked_up if each.shape in shapes] or (looked_up if says_sparse else [])
-    return "sparse-refused" if watch.stepping else "sparse-operation", culprits
+def at_risk_when_compiled(training: Training, variables: Named) -> list[Tensor]:
+    """The tables of torch's own sparse layers, if the model or one of the step's functions is compiled."""
+    if not any(map(_torch.is_compiled, [*training.model.modules(), *(value for _, value in variables)])):
+        return []
+    return [
+        parameter
+        for parameter in training.in_model
+        for layer in training.lookup_layers(parameter)
+        if type(layer) in (nn.Embedding, nn.EmbeddingBag) and layer.sparse and not is_matched(parameter)
+    ]
 
 
-def when_compiled(step: Callable[[], object], watch: Watch) -> list[Finding]:
+def when_compiled(step: Callable[[], object], tables: list[Tensor]) -> list[Seen]:
     """The watch keeps the compiler off, so call the step once more without it."""
     try:
         step()
     except Exception as error:
-        if not any(module.startswith(_COMPILER) for module in _modules(error)):
+        if not _ABOUT_LAYOUT.search(str(error)):
             raise
-        return [
-            watch.training.finding("compiler-crash", parameter, error=_quoted(error))
-            for parameter in watch.risky_to_compile
-        ]
+        return [Seen("compiler-crash", parameter, error=_quoted(error)) for parameter in tables]
     return []

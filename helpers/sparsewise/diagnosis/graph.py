@@ -9,11 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from sparsewise.nn.flow import takes_sparse
-
 Node = Any  # torch.autograd.graph.Node, with the private fields that each kind has
 
 COPIES = ("ToCopy", "Clone")
+LOOKUPS = ("Embedding", "EmbeddingBag")
 
 
 def operation(node: Node) -> str:
@@ -21,7 +20,7 @@ def operation(node: Node) -> str:
 
 
 def gives_sparse(node: Node) -> bool:
-    ours = operation(node) == "_Lookup"
+    ours = "Lookup" in operation(node)
     return ours or getattr(node, "_saved_sparse", False) or getattr(node, "_saved_sparse_grad", False)
 
 
@@ -35,11 +34,10 @@ def nodes_from(roots: Iterable[Node]) -> set[Node]:
     return seen
 
 
-def behind_blocked_lookups(nodes: Iterable[Node]) -> set[Tensor]:
-    """The leaves of tables that were computed in a way that takes no sparse gradient, yet are given one."""
+def behind_sparse_lookups(nodes: Iterable[Node]) -> set[Tensor]:
+    """The tables that are looked up with a sparse gradient, or the leaves that they were computed from."""
     tables = [node.next_functions[0][0] for node in nodes if gives_sparse(node)]
-    blocked = [node for node in tables if not takes_sparse(node)]
-    return set(readers(nodes_from(blocked)))
+    return {node.variable for node in nodes_from(tables) if hasattr(node, "variable")}
 
 
 def readers(nodes: Iterable[Node]) -> dict[Tensor, list[Node]]:

@@ -7,18 +7,17 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from sparsewise.diagnosis.report import Finding
-from sparsewise.diagnosis.training import Training
-from sparsewise.diagnosis.updates import rows_with_gradient
+from sparsewise.diagnosis.graph import LOOKUPS
+from sparsewise.diagnosis.trail import nonzero_rows
+from sparsewise.diagnosis.training import Seen, Training
 
 _MANY_ROWS = 10_000
-_HUGE_BYTES = 256 << 20  # below this, a dense lookup layer is a fair choice
+_HUGE_BYTES = 256 << 20  # below this, a dense lookup layer may be a fair choice
 _FEW_USED = 0.1
 _INDEXING = ("Index", "IndexSelect", "Slice", "Select", "Gather", "Split", "SplitWithSizes")
-_LOOKUPS = ("Embedding", "EmbeddingBag")
 _REASONS = {
     _INDEXING: "indexing, as in weight[ids]",
-    _LOOKUPS: "a lookup with sparse=False",
+    LOOKUPS: "a lookup with sparse=False",
     ("T", "Permute", "Transpose", "Mm", "Addmm", "Mv"): "a product with every row, as in a tied output layer",
     ("Pow", "Mul", "Abs", "Norm", "LinalgVectorNorm"): "a penalty or other arithmetic on the whole table",
 }
@@ -32,19 +31,22 @@ def _why_dense(operations: Iterable[str]) -> str:
     return " and ".join(sorted(reasons))
 
 
-def needlessly_dense(
-    training: Training, parameter: Tensor, readers: set[tuple[str, bool]]
-) -> Iterator[Finding]:
+def needlessly_dense(training: Training, parameter: Tensor, readers: set[tuple[str, bool]]) -> Iterator[Seen]:
     gradient, dense = parameter.grad, {name for name, sparse in readers if not sparse}
     if gradient is None or gradient.layout != torch.strided or not dense or not parameter.dim():
         return
     if any(sparse for _, sparse in readers) or any(
         layer.sparse for layer in training.lookup_layers(parameter)
     ):
-        yield training.finding("dense-gradient", parameter, reason=_why_dense(dense))
+        yield Seen("dense-gradient", parameter, reason=_why_dense(dense))
         return
-    by_rows = _INDEXING + _LOOKUPS if parameter.nbytes >= _HUGE_BYTES else _INDEXING
-    if parameter.dim() > 1 and len(parameter) >= _MANY_ROWS and dense.issubset(by_rows):
-        used = len(rows_with_gradient(gradient))
-        if 0 < used <= _FEW_USED * len(parameter):
-            yield training.finding("mostly-zero-gradient", parameter, used=used, rows=len(parameter))
+    if parameter.dim() < 2 or not dense.issubset(_INDEXING + LOOKUPS):
+        return
+    used, rows = len(nonzero_rows(gradient)), len(parameter)
+    if not 0 < used <= _FEW_USED * rows:
+        return
+    if dense.intersection(LOOKUPS) and parameter.nbytes < _HUGE_BYTES:
+        if sum(len(each) for each in training.with_values() if training.lookup_layers(each)) >= _MANY_ROWS:
+            yield Seen("dense-tables", parameter)
+    elif rows >= _MANY_ROWS:
+        yield Seen("mostly-zero-gradient", parameter, used=used, rows=rows)

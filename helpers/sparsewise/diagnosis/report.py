@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import html
+import re
 import textwrap
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-
-from sparsewise.diagnosis.catalogue import CATALOGUE, CHAPTERS
+from dataclasses import dataclass
 
 _NAMES_SHOWN = 6
 
@@ -26,11 +25,6 @@ class Finding:
         return _text(self, self.parameter or "")
 
 
-def finding(code: str, parameter: str | None, **facts: object) -> Finding:
-    chapter, cause, remedy = CATALOGUE[code]
-    return Finding(code, parameter, cause.format(**facts), remedy, CHAPTERS[chapter])
-
-
 class Report(list[Finding]):
     """A list of findings, empty when nothing is wrong.
 
@@ -40,8 +34,8 @@ class Report(list[Finding]):
     def __init__(
         self, findings: Iterable[Finding] = (), calls: int = 0, notes: Iterable[Finding] = ()
     ) -> None:
-        super().__init__(_distinct(findings))
-        self.calls, self.notes = calls, _distinct(notes)
+        super().__init__(findings)
+        self.calls, self.notes = calls, list(notes)
 
     @property
     def codes(self) -> set[str]:
@@ -52,10 +46,13 @@ class Report(list[Finding]):
         return f"{findings} in {_count(self.calls, 'call')} of step()."
 
     def _footnotes(self) -> list[str]:
-        return [f"Note on {names}: {each.cause} See {each.chapter}." for each, names in _grouped(self.notes)]
+        return [
+            f"Note{names and ' on '}{names}: {each.cause} Remedy: {each.remedy} See {each.chapter}."
+            for each, names in _grouped(self.notes)
+        ]
 
     def __repr__(self) -> str:
-        notes = (textwrap.fill(note, 100) for note in self._footnotes())
+        notes = (_wrapped(note, "") for note in self._footnotes())
         return "\n\n".join([self._headline(), *(_text(*entry) for entry in _grouped(self)), *notes])
 
     def _repr_html_(self) -> str:
@@ -63,28 +60,37 @@ class Report(list[Finding]):
         entries = "".join(
             f'<div style="{style}"><b>{html.escape(each.code)}</b> '
             + (f"<code>{html.escape(names)}</code>" if names else "")
-            + f"<br>{html.escape(each.cause)}<br><b>Remedy:</b> {html.escape(each.remedy)}"
+            + f"<br>{html.escape(each.cause)}<br><b>Remedy:</b> {_marked_up(each.remedy)}"
             f"<br><b>Chapter:</b> {html.escape(each.chapter)}</div>"
             for each, names in _grouped(self)
         )
-        entries += "".join(f"<p><small>{html.escape(note)}</small></p>" for note in self._footnotes())
+        entries += "".join(f"<p><small>{_marked_up(note)}</small></p>" for note in self._footnotes())
         # The classes keep MathJax from reading a `$` in a name or a message as maths.
         return f'<div class="tex2jax_ignore mathjax_ignore"><p>{self._headline()}</p>{entries}</div>'
 
 
-def _distinct(findings: Iterable[Finding]) -> list[Finding]:
-    first: dict[object, Finding] = {}
-    for each in findings:
-        first.setdefault((each.code, each.parameter or (None, each.cause)), each)
-    return list(first.values())
-
-
 def _grouped(findings: Iterable[Finding]) -> list[tuple[Finding, str]]:
-    """Findings that differ only in the parameter are shown as one."""
-    grouped: dict[Finding, list[str]] = {}
+    """Findings with one cause are shown as one, with the remedy for the first."""
+    grouped: dict[tuple[str, str], list[Finding]] = {}
     for each in findings:
-        grouped.setdefault(replace(each, parameter=None), []).extend(filter(None, [each.parameter]))
-    return [(each, _listed(names)) for each, names in grouped.items()]
+        grouped.setdefault((each.code, each.cause), []).append(each)
+    return [
+        (alike[0], _listed([each.parameter for each in alike if each.parameter]))
+        for alike in grouped.values()
+    ]
+
+
+def _marked_up(text: str) -> str:
+    return re.sub("`(.+?)`", r"<code>\1</code>", html.escape(text))
+
+
+def _wrapped(text: str, indent: str) -> str:
+    """Code stays on one line, so that it can be pasted."""
+    glued = re.sub("`.+?`", lambda code: code[0].replace(" ", "\0"), text)
+    margins = {"initial_indent": indent, "subsequent_indent": indent}
+    return textwrap.fill(glued, 88, break_long_words=False, break_on_hyphens=False, **margins).replace(
+        "\0", " "
+    )  # type: ignore[arg-type]
 
 
 def _count(number: int, noun: str) -> str:
@@ -98,5 +104,5 @@ def _listed(names: list[str]) -> str:
 
 def _text(each: Finding, names: str) -> str:
     paragraphs = (each.cause, f"Remedy: {each.remedy}", f"Chapter: {each.chapter}")
-    lines = [textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="  ") for text in paragraphs]
+    lines = [_wrapped(text, "  ") for text in paragraphs]
     return "\n".join([f"[{each.code}] {names}".rstrip(), *lines])

@@ -7,12 +7,23 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from sparsewise.table.shard import shard_of
+
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part, if it is a DTensor."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def is_whole(parameter: Tensor) -> bool:
+    return not hasattr(parameter, "to_local") and shard_of(parameter) is None
 
 
 def numbers_in(gradient: Tensor) -> Tensor:
     if gradient.layout == torch.strided:
-        return gradient.detach()
+        return local(gradient.detach())
     return gradient.detach()._values() if gradient.is_sparse else gradient.detach().values()
 
 
@@ -33,7 +44,8 @@ def nonzero_rows(gradient: Tensor) -> Tensor:
     if gradient.is_sparse:
         gradient = gradient.detach().coalesce()
         return gradient._indices()[0][nonzero_rows(gradient._values())].unique()
-    flat = gradient.detach().reshape(len(gradient), gradient.shape[1:].numel())
+    gradient = numbers_in(gradient)
+    flat = gradient.reshape(len(gradient), gradient.shape[1:].numel())
     return torch.cat([piece.any(1) for piece in flat.split(1 << 14)]).nonzero()[:, 0]
 
 
@@ -50,6 +62,7 @@ class Trail:
     def __init__(self, parameter: Tensor, in_lookup_layer: bool) -> None:
         self.parameter, self.in_lookup_layer = parameter, in_lookup_layer
         self.reached = self.ever_filled = self.ever_applied = False
+        self.arriving = False  # while the parameter's hooks have the gradient
         self.backward_pass = 0  # the last one that reached it
         self.readers: set[tuple[str, bool]] = set()  # the operations in that pass, and whether each is sparse
         self._restart()
@@ -67,7 +80,7 @@ class Trail:
         return any(sparse for _, sparse in self.readers) or (gradient is not None and gradient.is_sparse)
 
     def before_arrival(self, gradient: Tensor | None, everyone: Iterable[Trail]) -> None:
-        self.reached = True
+        self.reached = self.arriving = True
         if is_empty(self.parameter.grad):
             self._restart()
         else:
@@ -81,6 +94,7 @@ class Trail:
             self.faults.add("missing-zero-grad")
         self.parts, self.backward_pass = self.parts + 1, backward_pass
         self.applied_by = self._arrived = None
+        self.arriving = False
         self.ever_filled = self.ever_filled or not is_empty(gradient)
         if gradient is not None and gradient.is_sparse:
             ids, values = gradient._indices(), numbers_in(gradient)

@@ -8,12 +8,23 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sparsewise.diagnosis.report import Finding, finding
 from sparsewise.nn.sparsify import holders, looks_up
+from sparsewise.optim._optimizers import SGD, Adagrad, Adam, AdamW, RMSprop
+
+OURS = (SGD, Adagrad, RMSprop, AdamW, Adam)
+
+
+class Seen:
+    """A fault before it is put into words. `facts` fill in the catalogue's cause."""
+
+    def __init__(
+        self, code: str, parameter: Tensor | None = None, optimizer: Optimizer | None = None, **facts: object
+    ) -> None:
+        self.code, self.parameter, self.optimizer, self.facts = code, parameter, optimizer, facts
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in getattr(optimizer, "param_groups", []) for parameter in group["params"]]
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def parts_of(optimizer: Optimizer) -> Iterator[Optimizer]:
@@ -63,9 +74,3 @@ class Training:
 
     def lookup_layers(self, parameter: Tensor) -> list[nn.Module]:
         return [module for module in self.holders.get(parameter, []) if looks_up(module, parameter)]
-
-    def finding(
-        self, code: str, parameter: Tensor | None = None, optimizer: Optimizer | None = None, **facts: object
-    ) -> Finding:
-        name = None if parameter is None else self.names[parameter]
-        return finding(code, name, optimizer=optimizer and self.label(optimizer), **facts)

@@ -36,7 +36,7 @@ def header_of(saved: Any, *keys: str) -> dict[str, Any]:
 
 
 def shapes_of(groups: list[Group]) -> list[list[int]]:
-    return [list(parameter.shape) for group in groups for parameter in group["params"]]
+    return [list(parameter.size()) for group in groups for parameter in group["params"]]
 
 
 def check_shapes(saved: list[list[int]], groups: list[Group]) -> None:

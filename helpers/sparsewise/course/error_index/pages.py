@@ -1,12 +1,12 @@
 """Write the list of errors into docs/errors.md, chapter 00 and the site's search."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 import nbformat
 
-from . import PROBLEMS, SHORTEST_PART
-from .problems import SILENT
+from . import AN_ERROR, PROBLEMS, SHORTEST_PART, Problem
 
 INDEX, START = Path("docs/errors.md"), Path("notebooks/00_start_here.ipynb")
 
@@ -21,35 +21,43 @@ def index_page(root: Path) -> str:
     parts = [
         "<!-- Written by python -m sparsewise.course.error_index -->",
         "# Index of errors",
-        "Search this page for the start of your message, or paste all of it into the site's search or\n"
-        f"[chapter 00](../{START.as_posix()}).",
+        "Search this page for the start of your message. Or paste all of it, or a few words on what you see, into the\n"
+        f"site's search or [chapter 00](../{START.as_posix()}). In a remedy, `table` is your lookup layer and\n"
+        "`lr` your learning rate. [`sw.diagnose`](diagnose.md) examines your own loop.",
     ]
-    for name, title in titles(root).items():
+    named = titles(root)
+    for name, title in named.items():
         if problems := [problem for problem in PROBLEMS if problem.chapters[0] == name]:
             parts.append(f"## {title}")
         for problem in problems:
-            links = " and ".join(f"[chapter {c[:2]}](../notebooks/{c}.ipynb)" for c in problem.chapters)
-            parts += [
-                "\n>\n".join(f"> {_quote(line)}" for line in problem.lines),
-                f"{problem.advice} See {links}.",
-            ]
+            links = " and ".join(
+                f"[chapter {c[:2]}](../notebooks/{c}.ipynb)" for c in problem.chapters if c in named
+            )
+            lines = [*map(_quoted, problem.errors), *filter(None, [problem.symptom])]
+            parts += ["\n>\n".join(f"> {line}" for line in lines), f"{problem.advice} See {links}."]
     return "\n\n".join(parts) + "\n"
 
 
 def start_cells(root: Path) -> dict[str, str]:
     """The text of chapter 00's cells, by their tags."""
+    named = titles(root)
 
-    def table(lines: slice) -> str:
+    def table(heading: str, lines: Iterable[tuple[str, Problem]]) -> str:
         rows = [
-            f"| {_quote(line)} | {', '.join(f'[{name[:2]}]({name}.ipynb)' for name in problem.chapters)} |"
-            for problem in PROBLEMS
-            for line in problem.lines[lines]
+            f"| {line} | {', '.join(f'[{name[:2]}]({name}.ipynb)' for name in problem.chapters if name in named)} |"
+            for line, problem in lines
         ]
-        return "\n".join(["| you see | chapter |", "|---|---|", *rows])
+        return "\n".join([f"| {heading} | chapter |", "|---|---|", *rows])
 
-    others = f"<details><summary>Other wordings: on a CPU, or in an older torch</summary>\n\n{table(slice(1, None))}"
-    lessons = [f"- [{title}]({name}.ipynb)" for name, title in titles(root).items() if name != START.stem]
-    return {"errors": f"{table(slice(1))}\n\n{others}\n\n</details>", "contents": "\n".join(lessons)}
+    symptoms = table("you see", ((problem.symptom, problem) for problem in PROBLEMS if problem.symptom))
+    errors = table(
+        "torch says", ((_quoted(line), problem) for problem in PROBLEMS for line in problem.errors)
+    )
+    lessons = [f"- [{title}]({name}.ipynb)" for name, title in named.items() if name != START.stem]
+    return {
+        "errors": f"{symptoms}\n\n<details><summary>All error messages</summary>\n\n{errors}\n\n</details>",
+        "contents": "\n".join(lessons),
+    }
 
 
 def search_data(root: Path) -> str:
@@ -57,14 +65,16 @@ def search_data(root: Path) -> str:
     named = {name: title.replace("`", "") for name, title in titles(root).items()}
     problems = [
         {
-            "regex": p.regex,
-            "lines": p.lines,
-            "advice": p.advice,
-            "chapters": {c: named[c] for c in p.chapters},
+            "errorPattern": problem.error_pattern,
+            "symptomPattern": problem.symptom_pattern,
+            "lines": problem.lines,
+            "advice": problem.advice,
+            "chapters": {name: named[name] for name in problem.chapters if name in named},
         }
-        for p in PROBLEMS
+        for problem in PROBLEMS
     ]
-    return f"const ERROR_INDEX = {json.dumps({'problems': problems, 'shortestPart': SHORTEST_PART})};\n"
+    index = {"problems": problems, "shortestPart": SHORTEST_PART, "anError": AN_ERROR}
+    return f"const ERROR_INDEX = {json.dumps(index)};\n"
 
 
 def write(root: Path) -> None:
@@ -76,5 +86,5 @@ def write(root: Path) -> None:
     nbformat.write(notebook, root / START)
 
 
-def _quote(line: str) -> str:
-    return line if line.startswith(SILENT) else f"`{line}`"
+def _quoted(line: str) -> str:
+    return f"`` {line} ``" if "`" in line else f"`{line}`"
