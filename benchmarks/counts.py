@@ -39,7 +39,7 @@ def _count(contender: Contender, work: Workload, device: str, kernels: str = "tr
 
 
 def count_here(device: str) -> Counts:
-    """The sizes are small, for the interpreter. No count grows with them."""
+    """The sizes are small, for the interpreter. Past 1,024 ids, torch's sort adds three launches."""
     contenders = {name: CONTENDERS[name] for name in (SPARSE_ADAM, BEHIND_TORCH, ADAM, MATCH_DENSE)}
     contenders[CAPTURABLE] = capturable
     found = {

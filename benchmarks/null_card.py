@@ -12,11 +12,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from sparsewise import backends
-from sparsewise.backends.triton import calls
+from sparsewise.backends.triton import selfcheck
 
-_BEFORE_ARGUMENTS = (
-    9  # a launcher first gets the grid, the stream, the function, two descriptions and two hooks
-)
+# A launcher first gets the grid, the stream, the function, two descriptions and two hooks.
+_BEFORE_ARGUMENTS = 9
 
 
 class NullCard:
@@ -38,11 +37,11 @@ class NullCard:
         return GPUTarget("cuda", self.capability, 32)
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
-        if metadata.name != "mark_runs":
+        if metadata.name != "group_few":
             return lambda *_: None
+        notes, count = (_BEFORE_ARGUMENTS + list(source.signature).index(name) for name in ("notes", "count"))
         # The host reads the number of distinct ids, and is told that all are.
-        place = _BEFORE_ARGUMENTS + list(source.signature).index("starts")
-        return lambda *arguments: arguments[place].fill_(1)
+        return lambda *arguments: arguments[notes].fill_(arguments[count])
 
 
 @contextlib.contextmanager
@@ -50,8 +49,7 @@ def null_card(capability: int = 90) -> Iterator[None]:
     """CPU tables take the GPU's path. Use it in a process of its own, since Triton keeps what it has loaded."""
     with (
         mock.patch.object(triton.runtime.driver, "_active", NullCard(capability)),
-        mock.patch.object(calls, "launch", lambda kernel, grid, device, *arguments: kernel[grid](*arguments)),
-        mock.patch.object(calls, "try_out"),
+        mock.patch.object(selfcheck, "check"),
         backends.using("triton"),
     ):
         yield

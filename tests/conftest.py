@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:  # Triton reads this as it loads; the processes that tests start must not inherit it
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"), contextlib.suppress(ImportError):
-        importlib.import_module("sparsewise.backends.triton.calls").try_out(torch.device("cpu"))
+        importlib.import_module("sparsewise.backends.triton.calls").serve(torch.device("cpu"), forced=True)
 
 
 @pytest.fixture(autouse=True)

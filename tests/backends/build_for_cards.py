@@ -4,40 +4,26 @@ Run as `python build_for_cards.py 90`, without TRITON_INTERPRET. It prints a lin
 """
 
 import json
+import os
 import re
 import sys
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
+from benchmarks.null_card import null_card
 
 from sparsewise.backends.backlog import Backlog
 from sparsewise.backends.formula import Formula
 from sparsewise.backends.protocol import Arrays, Bags
 from sparsewise.backends.triton import calls
-
-TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
-COMPILER = make_backend(TARGET)
-built = set()
+from sparsewise.backends.triton.plans import Form, Kind, Plan
 
 
-def build(kernel, grid, device, *arguments):
-    """Specialised by Triton's own binder, as a launch is."""
-    bound, specialised, options = create_function_from_signature(kernel.signature, kernel.params, COMPILER)(
-        *arguments
-    )
-    options, signature, constants, attributes = kernel._pack_args(COMPILER, {}, bound, specialised, options)
-    compiled = triton.compile(ASTSource(kernel, signature, constants, attributes), TARGET, vars(options))
-    if "starts" in bound:
-        bound["starts"].fill_(1)  # so that the host goes on as if every id were distinct
-    if compiled.hash not in built:
-        built.add(compiled.hash)
-        atomics = len(re.findall(r"\b(?:atom|red)\.", compiled.asm["ptx"]))
-        print(
-            json.dumps({"kernel": kernel.__name__, "bytes": len(compiled.asm["cubin"]), "atomics": atomics})
-        )
+def report(module, function, name, metadata_group, hash):
+    with open(metadata_group[f"{name}.ptx"]) as ptx:
+        atomics = len(re.findall(r"\b(?:atom|red)\.", ptx.read()))
+    size = os.path.getsize(metadata_group[f"{name}.cubin"])
+    print(json.dumps({"kernel": name, "bytes": size, "atomics": atomics}))
 
 
 def table(dtype, rows, width, *roles, lags=False):
@@ -55,7 +41,7 @@ def table(dtype, rows, width, *roles, lags=False):
     )
 
 
-def train(arrays, bags=None, wait=True, ids=torch.arange(40)):  # noqa: B008
+def train(arrays, ids, bags=None, wait=True):
     output, groups = (
         calls.pool(arrays, ids, bags, 3, True, wait) if bags else calls.gather(arrays, ids, -1, True, wait)
     )
@@ -65,14 +51,15 @@ def train(arrays, bags=None, wait=True, ids=torch.arange(40)):  # noqa: B008
     )
 
 
-calls.launch = build
-bounds = torch.tensor([0, 7, 40])
-train(adam := table(torch.float32, 40_000, 128, "mean", "square", lags=True), wait=False)
-calls.catch_up(adam, torch.arange(9))
-train(table(torch.bfloat16, 50, 200, "mean", "slots", lags=True), Bags(bounds, None, True))
-train(
-    table(torch.float16, 50, 3000, "row_square"),
-    Bags(bounds.int(), torch.ones(40).half(), False),
-    ids=torch.arange(40).int(),
-)
-train(table(torch.float32, 50, 1, "mean", "square", "peak", "velocity"))
+triton.knobs.runtime.kernel_load_end_hook.add(report)
+with null_card(int(sys.argv[1])):
+    bounds, ids = torch.tensor([0, 7, 40]), torch.arange(40)
+    adam = table(torch.float32, 40_000, 128, "mean", "square", lags=True)
+    train(adam, ids)
+    Plan(Kind("note", Form(ids.device, torch.float32, 1), (ids.dtype, torch.int32), True)).note(
+        torch.arange(2000), None, 40_000, -1
+    )
+    train(table(torch.bfloat16, 50, 200, "mean", "slots", lags=True), ids, Bags(bounds, None, True))
+    scaled = Bags(bounds.int(), torch.ones(40).half(), False)
+    train(table(torch.float16, 50, 3000, "row_square"), ids.int(), scaled)
+    train(table(torch.float32, 50, 1, "mean", "square", "peak", "velocity"), ids, wait=False)

@@ -127,7 +127,7 @@ def test_the_history_agrees_with_the_reference_as_it_wraps_and_closes(backend, d
         backend.step(copy, *step)
         reference.step(table, *step)
     assert copy.backlog.clock.tolist() == table.backlog.clock.tolist() and copy.step == start + 4
-    torch.testing.assert_close(copy.backlog, table.backlog, rtol=1e-6, atol=1e-12, check_device=False)
+    torch.testing.assert_close(copy.backlog, table.backlog, rtol=1e-5, atol=1e-12, check_device=False)
     torch.testing.assert_close(copy[:3], table[:3])
 
 

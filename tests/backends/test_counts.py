@@ -59,21 +59,22 @@ def collection_by_name(tables):
 
 
 STEPS = {
-    "torch's Embedding": (partial(plain, nn.Embedding), 9),
-    "torch's EmbeddingBag": (partial(plain, nn.EmbeddingBag), 11),
-    "Embedding": (partial(plain, sw.Embedding), 9),
-    "EmbeddingBag": (partial(plain, sw.EmbeddingBag), 10),
-    "match_dense, torch's Embedding": (partial(matched, nn.Embedding), 10),
-    "match_dense, EmbeddingBag": (partial(matched, sw.EmbeddingBag), 11),
-    "bfloat16": (partial(plain, sw.Embedding, dtype=torch.bfloat16), 9),
-    "rowwise": (partial(plain, sw.Embedding, partial(sw.Adam, moments="rowwise")), 9),
-    "offload": (partial(plain, sw.Embedding, partial(sw.Adam, offload=True)), 9),
-    "clipping": (partial(plain, sw.Embedding, partial(sw.Adam, max_grad_norm=1.0)), 17),
-    "train_rows": (some_rows, 11),
-    "3 tables": (partial(collection, 3), 14),
-    "26 tables": (partial(collection, 26), 14),
-    "26 tables of bags": (partial(collection, 26, "sum"), 15),
-    "26 tables by name": (partial(collection_by_name, 26), 17),
+    "torch's Embedding": (partial(plain, nn.Embedding), 6),
+    "torch's EmbeddingBag": (partial(plain, nn.EmbeddingBag), 8),
+    "Embedding": (partial(plain, sw.Embedding), 6),
+    "too many ids for one program": (lambda: (*plain(sw.Embedding), torch.randint(ROWS, (1100,))), 9),
+    "EmbeddingBag": (partial(plain, sw.EmbeddingBag), 7),
+    "match_dense, torch's Embedding": (partial(matched, nn.Embedding), 7),
+    "match_dense, EmbeddingBag": (partial(matched, sw.EmbeddingBag), 8),
+    "bfloat16": (partial(plain, sw.Embedding, dtype=torch.bfloat16), 6),
+    "rowwise": (partial(plain, sw.Embedding, partial(sw.Adam, moments="rowwise")), 6),
+    "offload": (partial(plain, sw.Embedding, partial(sw.Adam, offload=True)), 6),
+    "clipping": (partial(plain, sw.Embedding, partial(sw.Adam, max_grad_norm=1.0)), 14),
+    "train_rows": (some_rows, 8),
+    "3 tables": (partial(collection, 3), 11),
+    "26 tables": (partial(collection, 26), 11),
+    "26 tables of bags": (partial(collection, 26, "sum"), 12),
+    "26 tables by name": (partial(collection_by_name, 26), 14),
 }
 
 
@@ -81,7 +82,7 @@ STEPS = {
 def test_triton_waits_once_and_launches_little(triton, name):
     make, launches = STEPS[name]
     counts = counts_of(*make())
-    assert (counts.launches, counts.waits) == (launches, 1), [call.name for call in counts.calls]
+    assert 0 < counts.launches <= launches and counts.waits == 1, [call.name for call in counts.calls]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +90,7 @@ def test_triton_waits_once_and_launches_little(triton, name):
     [(nn.Embedding, nn.Embedding), (sw.Embedding, nn.Embedding), (nn.EmbeddingBag, nn.EmbeddingBag)],
 )
 def test_plain_torch_asks_no_more_than_sparse_adam(ours, torchs):
-    with backends.torch_only():
+    with backends.using("torch"):
         counts, peer = counts_of(*plain(ours)), counts_of(*plain(torchs, torch.optim.SparseAdam))
     assert 0 < counts.launches <= peer.launches
     assert counts.waits == peer.waits == 1

@@ -39,20 +39,16 @@ def _numba() -> Any:
 
 
 @functools.cache
-def _triton(device: torch.device, forced: bool) -> Any:
+def _triton(forced: bool) -> Any:
+    """A function of the device and `forced`, which gives the backend."""
     try:
-        calls = importlib.import_module("sparsewise.backends.triton.calls")
-        calls.try_out(device)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # no Triton, no C compiler, an old card: each fails in its own way
-        problem = f"Triton cannot run its kernels on {device} ({type(error).__name__}: {error})."
+        return importlib.import_module("sparsewise.backends.triton.calls").serve
+    except Exception as error:  # not installed, or broken
+        problem = f"Triton cannot be loaded ({type(error).__name__}: {error})."
         if forced:
-            remedy = "Unset SPARSEWISE_KERNELS or, for a CPU, install triton and set TRITON_INTERPRET=1."
-            raise RuntimeError(f"{problem} {remedy}") from error
-        warnings.warn(f"{problem} sparsewise uses plain torch there, which is slower.", stacklevel=2)
-        return reference
-    return calls
+            raise RuntimeError(f"{problem} Install triton, or unset SPARSEWISE_KERNELS.") from error
+        warnings.warn(f"{problem} sparsewise uses plain torch on the GPU, which is slower.", stacklevel=2)
+        return lambda device, forced: reference
 
 
 def backend_for(tensor: Tensor) -> Backend:
@@ -61,7 +57,7 @@ def backend_for(tensor: Tensor) -> Backend:
         if _choice == "auto" and tensor.is_cpu:
             return _numba() if tensor.dtype in _NUMBA_DTYPES else reference
         if (tensor.is_cuda or _choice == "triton") and tensor.dtype in _TRITON_DTYPES:
-            return _triton(tensor.device, _choice == "triton")
+            return _triton(_choice == "triton")(tensor.device, _choice == "triton")
     return reference
 
 

@@ -114,8 +114,8 @@ def _write(table: Arrays, rows: Tensor, weight: Tensor, moments: Moments, steppe
         values = values.reshape(len(rows), *stored.shape[1:]).to(stored.device)
         writes.append((stored, slots.to(stored.device), values))
     if table.backlog is not None:
-        last, on_host, now = table.backlog.last, rows.cpu(), table.backlog.clock.tolist()[0]
-        writes.append((last, on_host, last[on_host].clamp(min=now + stepped)))
+        last, now = table.backlog.last, table.backlog.clock.tolist()[0]
+        writes.append((last, rows.to(last.device), last[rows.to(last.device)].clamp(min=now + stepped)))
     for stored, places, values in writes:
         stored.index_copy_(0, places, values)
     if table.slots is not None and not stepped:

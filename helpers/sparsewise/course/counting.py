@@ -21,7 +21,11 @@ from sparsewise.backends import reference
 
 _READS_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _NO_KERNEL = ("empty", "new_empty", "_sparse_coo_tensor", "_coalesced_", "_unsafe_view", "_record_function")
-_TRITON = ("triton.runtime.jit", "triton.runtime.interpreter")
+_LAUNCHES = {
+    ("triton.runtime.jit", "run"),
+    ("triton.runtime.interpreter", "run"),
+    ("sparsewise.backends.triton.launching", "__call__"),
+}
 _CPU_ONLY = (reference.check_ids.__code__, reference.is_summed.__code__)
 
 
@@ -89,6 +93,8 @@ def _is_arriving(gradient: Tensor) -> bool:
 
 
 class _Counter(TorchDispatchMode):
+    only_watches = True  # so sparsewise runs its kernels as usual
+
     def __init__(self, on_cpu: bool) -> None:
         super().__init__()
         self.calls: list[Call] = []
@@ -113,10 +119,11 @@ class _Counter(TorchDispatchMode):
                 )  # or the interpreter is five times slower; its last copies turn it on again
         elif event == "call" and frame.f_code in _CPU_ONLY:
             self.uncounted = frame
-        elif event == "call" and frame.f_code.co_name == "run" and frame.f_globals.get("__name__") in _TRITON:
-            self.uncounted, kernel = frame, frame.f_locals["self"].fn.__name__
+        elif event == "call" and (frame.f_globals.get("__name__"), frame.f_code.co_name) in _LAUNCHES:
+            self.uncounted, given = frame, dict(frame.f_locals)
+            kernel = getattr(given["self"], "kernel", None) or given["self"]
             with torch._C.DisableTorchFunction():
-                self.calls.append(Call(kernel, _shapes(_stored(frame.f_locals["args"])), True, False))
+                self.calls.append(Call(kernel.fn.__name__, _shapes(_stored(given)), True, False))
         elif event == "c_call" and self.on_cpu and getattr(callee, "__name__", "") in ("tolist", "numpy"):
             with torch._C.DisableTorchFunction():  # on a GPU, these show as a copy to the host
                 if isinstance(tensor := callee.__self__, Tensor):

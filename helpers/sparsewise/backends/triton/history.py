@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 
 from sparsewise.backends import backlog
-from sparsewise.backends.triton import hyperparameters as formula
+from sparsewise.backends.triton.hyperparameters import at_step
+from sparsewise.backends.triton.launching import kernel
+from sparsewise.backends.triton.numbers import root
 
 WEIGHT_WEIGHT, WEIGHT_MEAN = tl.constexpr(backlog.WEIGHT_WEIGHT), tl.constexpr(backlog.WEIGHT_MEAN)
 MEAN_WEIGHT, MEAN_MEAN = tl.constexpr(backlog.MEAN_WEIGHT), tl.constexpr(backlog.MEAN_MEAN)
@@ -54,11 +56,11 @@ def caught_up(
     keep, push, pull, mean_keep, square_keep = _followed_by(_linear(entry, tl.float32), rest)
     result = weight * keep[:, None]
     if drifts:
-        root, term, pairs = tl.sqrt(square), 0, tl.max(tl.load(entry + PAIRS).to(tl.int32))
+        rooted, term, pairs = root(square), 0, tl.max(tl.load(entry + PAIRS).to(tl.int32))
         while term < 4 * pairs:
             size = tl.load(entry + TERMS + term).to(tl.float32) * rest[0]
             result -= mean * (
-                size[:, None] / (root + tl.load(entry + TERMS + term + 1).to(tl.float32)[:, None])
+                size[:, None] / (rooted + tl.load(entry + TERMS + term + 1).to(tl.float32)[:, None])
             )
             term += 2
         moved = mean * mean_keep[:, None]
@@ -99,7 +101,7 @@ def _add_term(
     entry: tl.tensor, there: tl.tensor, mean_keep: tl.tensor, square_keep: tl.tensor, lr: tl.tensor,
     root_scale: tl.tensor, eps: tl.tensor,
 ) -> None:  # fmt: skip
-    """As the numba backend's function of this name, for many entries at once."""
+    """Fold one step's drift into the pair that is growing, for many entries at once."""
     root_keep = tl.sqrt(tl.where(there, square_keep, 1.0))
     size, inverse_e = mean_keep / root_keep, root_scale * root_keep / tl.maximum(eps, SMALLEST_E)
     pairs, anchor = tl.load(entry + PAIRS), tl.load(entry + ANCHOR)
@@ -135,17 +137,17 @@ def _add_term(
 
 @triton.jit
 def _advance(
-    numbers: tl.tensor, rate: tl.tensor, steps: tl.tensor, history: tl.tensor, clock: tl.tensor, ring: int,
+    f: tl.tuple, rate: tl.tensor, steps: tl.tensor, history: tl.tensor, clock: tl.tensor, ring: int,
     drifts: tl.constexpr, lanes: tl.constexpr,
 ) -> None:  # fmt: skip
-    lr, shrink, mean_gain, root_scale = formula.at_step(numbers, rate, steps, tl.float64)
-    l2, mean_keep = tl.load(numbers + formula.L2), tl.load(numbers + formula.MEAN_KEEP)
+    lr, shrink, mean_gain, root_scale = at_step(f, rate, steps, tl.float64)
+    l2, mean_keep = tl.cast(f.l2, tl.float64), tl.cast(f.mean_keep, tl.float64)
     if drifts:
-        idle = (shrink, l2 * 0, l2 * 0, mean_keep, tl.load(numbers + formula.SQUARE_KEEP))
+        idle = (shrink, l2 * 0, l2 * 0, mean_keep, tl.cast(f.square_keep, tl.float64))
     else:
-        mean_share, pull = tl.load(numbers + formula.MEAN_SHARE), mean_gain * l2
-        keep = shrink - lr * (tl.load(numbers + formula.GRADIENT_SHARE) * l2 + mean_share * pull)
-        idle = (keep, -lr * mean_share * mean_keep, pull, mean_keep, l2 * 0 + 1)
+        pull = mean_gain * l2
+        keep = shrink - lr * (l2 * f.gradient_share + pull * f.mean_share)
+        idle = (keep, -lr * f.mean_share * mean_keep, pull, mean_keep, l2 * 0 + 1)
     now = tl.load(clock) + 1
     first_open = tl.maximum(tl.load(clock + 1), now + 1 - ring)
     start, first_drifting = first_open, now
@@ -155,7 +157,7 @@ def _advance(
         linear = _follow(entry, past <= now, idle)
         if drifts:
             moving = (past < now) & (linear[3] > tl.maximum(tl.sqrt(linear[4]) * NEGLIGIBLE, 1e-25))
-            _add_term(entry, moving, linear[3], linear[4], lr, root_scale, tl.load(numbers + formula.EPS))
+            _add_term(entry, moving, linear[3], linear[4], lr, root_scale, tl.cast(f.eps, tl.float64))
             first_drifting = tl.minimum(first_drifting, tl.min(tl.where(moving, past, now)))
         start += lanes
     _reset(history + now % ring * ENTRY_SIZE)
@@ -173,16 +175,15 @@ def _advance(
     tl.store(clock + 1, first_open)
 
 
-@triton.jit(do_not_specialize=["ring"])
+@kernel
 def count_step(
-    numbers: tl.tensor, rate: tl.tensor, steps: tl.tensor, history: tl.tensor, clock: tl.tensor, ring: int,
-    drifts: tl.constexpr, lanes: tl.constexpr,
+    squares: tl.tensor, steps: tl.tensor, history: tl.tensor, clock: tl.tensor, ring: int, f: tl.tuple,
+    rate: tl.tensor, skip: tl.tensor, lanes: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program. It acts only if rows were stepped and not yet counted, so it is safe to launch again."""
-    uncounted, taken = tl.load(numbers + formula.UNCOUNTED), tl.load(steps)
+    """One program, after `update`, all of whose programs read the counters."""
+    taken = tl.load(steps)
     tl.debug_barrier()
-    if uncounted != 0:
+    if True if skip is None else tl.load(skip).to(tl.int32) == 0:
         if history is not None:
-            _advance(numbers, rate, steps, history, clock, ring, drifts, lanes)
+            _advance(f, rate, steps, history, clock, ring, squares is not None, lanes)
         tl.store(steps, taken + 1)
-        tl.store(numbers + formula.UNCOUNTED, 0.0)

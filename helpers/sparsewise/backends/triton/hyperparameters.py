@@ -1,36 +1,20 @@
-"""A table's formula as float64 numbers on its device, and the coefficients that depend on the step count."""
+"""A formula as one kernel argument, and the coefficients that depend on the step count."""
 
 import math
-from functools import partial
+from collections import namedtuple
 
-import torch
 import triton
 import triton.language as tl
 
-from sparsewise.backends.atomic import all_at_once
 from sparsewise.backends.formula import Formula
 
-(
-    LR, SIGN, L2, DECAY, MEAN_KEEP, MEAN_GAIN, SQUARE_KEEP, SQUARE_GAIN, GRADIENT_SHARE, MEAN_SHARE, DEBIAS, EPS,
-    CENTERED, VELOCITY_KEEP, LR_DECAY, FIRST_GAIN, LOG_MEAN_KEEP, LOG_SQUARE_KEEP,
-    UNCOUNTED,  # 1 from the moment that rows are stepped until the step is counted
-) = map(tl.constexpr, range(len(Formula._fields) + 3))  # fmt: skip
+# They arrive as float32, as in torch's own updates. Bias correction needs more digits, so its logarithms come too.
+Numbers = namedtuple("Numbers", [*Formula._fields, "log_mean_keep", "log_square_keep"])  # type: ignore[misc]
 
 
-class OnDevice:
-    """Only the numbers that change are sent, by an operator that neither waits nor upsets a capture."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.numbers = torch.zeros(UNCOUNTED.value + 1, dtype=torch.float64, device=device)
-        self.sent = [0.0] * UNCOUNTED.value
-
-    def send(self, formula: Formula) -> None:
-        wanted = [*map(float, formula)]
-        wanted += [math.log(max(keep, 1e-30)) for keep in (formula.mean_keep, formula.square_keep)]
-        if wanted != self.sent:
-            changed = [place for place, number in enumerate(wanted) if number != self.sent[place]]
-            fills = [partial(self.numbers[place].fill_, wanted[place]) for place in changed]
-            all_at_once(*fills, partial(setattr, self, "sent", wanted))
+def as_numbers(formula: Formula) -> Numbers:
+    logs = math.log(formula.mean_keep or 1e-30), math.log(formula.square_keep or 1e-30)
+    return Numbers._make((*map(float, formula), *logs))
 
 
 @triton.jit
@@ -41,13 +25,13 @@ def _one_minus_exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def at_step(numbers: tl.tensor, rate: tl.tensor, steps: tl.tensor, real: tl.constexpr) -> tl.tuple:
+def at_step(f: tl.tuple, rate: tl.tensor, steps: tl.tensor, real: tl.constexpr) -> tl.tuple:
     """The next step's lr, shrink, mean_gain and root_scale. Most cards are slow at float64, hence `real`."""
-    lr = tl.load(numbers + LR) if rate is None else tl.load(rate).to(tl.float64)
-    shrink = (1 - lr * tl.load(numbers + DECAY)).to(tl.float32).to(real)
-    step, debias = (tl.load(steps) + 1).to(real), tl.load(numbers + DEBIAS) != 0
-    mean_bias = tl.where(debias, _one_minus_exp(step * tl.load(numbers + LOG_MEAN_KEEP).to(real)), 1.0)
-    square_bias = tl.where(debias, _one_minus_exp(step * tl.load(numbers + LOG_SQUARE_KEEP).to(real)), 1.0)
-    lr = lr.to(real) / (1 + (step - 1) * tl.load(numbers + LR_DECAY).to(real)) / mean_bias
-    mean_gain = tl.load(numbers + MEAN_GAIN) + tl.where(step == 1, tl.load(numbers + FIRST_GAIN), 0.0)
-    return lr, shrink, mean_gain.to(real), 1 / tl.sqrt(square_bias)
+    lr = tl.cast(f.lr, tl.float64) if rate is None else tl.load(rate).to(tl.float64)
+    shrink = (1 - lr * f.decay).to(tl.float32).to(real)
+    step = (tl.load(steps) + 1).to(real)
+    mean_bias = tl.where(f.debias != 0, _one_minus_exp(step * f.log_mean_keep), 1.0)
+    square_bias = tl.where(f.debias != 0, _one_minus_exp(step * f.log_square_keep), 1.0)
+    lr = lr.to(real) / (1 + (step - 1) * f.lr_decay) / mean_bias
+    mean_gain = (step == 1).to(real) * f.first_gain + f.mean_gain
+    return lr, shrink, mean_gain, 1 / tl.sqrt(square_bias)

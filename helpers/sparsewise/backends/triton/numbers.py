@@ -31,6 +31,13 @@ def store(at: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
+def root(square: tl.tensor) -> tl.tensor:
+    """`tl.sqrt` takes a denormal number for 0, which shows beside a tiny `eps`."""
+    tiny = square < 2.0**-100
+    return tl.sqrt(square * tl.where(tiny, 2.0**64, 1.0)) * tl.where(tiny, 2.0**-32, 1.0)
+
+
+@triton.jit
 def _mix(bits: tl.tensor) -> tl.tensor:
     bits = bits.to(tl.uint32)
     bits = (bits ^ (bits >> 16)) * 0x21F0AAAD
@@ -43,7 +50,10 @@ def at_random(
     value: tl.tensor, weights: tl.tensor, row: tl.tensor, column: tl.tensor, steps: tl.tensor, seed: tl.tensor,
     stepped: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """One of the two nearest numbers that `weights` can hold, by the same noise as the other backends."""
+    """One of the two nearest numbers that `weights` can hold, by the same noise as the other backends.
+
+    `row` counts in the whole table, of which `weights` may be a shard.
+    """
     if weights.dtype.element_ty != tl.float32:
         key = _mix(seed).to(tl.int64) + tl.load(steps).to(tl.int64)
         key = _mix(key + 1 if stepped else -key - 1)

@@ -4,30 +4,27 @@ import triton
 import triton.language as tl
 
 from sparsewise.backends import backlog
-from sparsewise.backends.triton import hyperparameters as formula
 from sparsewise.backends.triton.history import caught_up
-from sparsewise.backends.triton.numbers import at_random, load, store
+from sparsewise.backends.triton.hyperparameters import at_step
+from sparsewise.backends.triton.launching import kernel
+from sparsewise.backends.triton.numbers import at_random, load, root, store
 
 _SWEEP_EVERY = tl.constexpr(backlog.SWEEP_EVERY)
 
 
 @triton.jit
-def _number(numbers: tl.tensor, place: tl.constexpr) -> tl.tensor:
-    return tl.load(numbers + place).to(tl.float32)
+def _effective(f: tl.tuple, gradient: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    g = gradient * f.sign
+    return tl.where(f.l2 != 0, g + weight * f.l2, g)  # 0 * inf would be NaN
 
 
-@triton.jit
-def _effective(numbers: tl.tensor, gradient: tl.tensor, weight: tl.tensor) -> tl.tensor:
-    g, l2 = _number(numbers, formula.SIGN) * gradient, _number(numbers, formula.L2)
-    return tl.where(l2 != 0, g + l2 * weight, g)  # 0 * inf would be NaN
-
-
-@triton.jit(do_not_specialize=["ring", "seed", "count", "row_count"])
+@kernel
 def update(
     weights: tl.tensor, means: tl.tensor, squares: tl.tensor, slots: tl.tensor, steps: tl.tensor, last: tl.tensor,
-    history: tl.tensor, clock: tl.tensor, ring: int, seed: int, row_squares: tl.tensor, peaks: tl.tensor,
-    velocities: tl.tensor, rows: tl.tensor, gradients: tl.tensor, numbers: tl.tensor, rate: tl.tensor,
-    skip: tl.tensor, count: int, row_count: int, width: tl.constexpr, lanes: tl.constexpr, columns: tl.constexpr,
+    history: tl.tensor, clock: tl.tensor, ring: int, seed: int, first_row: int, row_step: int,
+    rows: tl.tensor, count: int, row_count: int, row_squares: tl.tensor, peaks: tl.tensor, velocities: tl.tensor,
+    gradients: tl.tensor, f: tl.tuple, rate: tl.tensor, skip: tl.tensor, width: tl.constexpr, lanes: tl.constexpr,
+    columns: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without `gradients` it only catches rows up; without `rows` too, those whose turn the clock says it is."""
     position = tl.program_id(0).to(tl.int64) * lanes + tl.arange(0, lanes)
@@ -41,16 +38,9 @@ def update(
         before = tl.load(rows + position - 1, (position > 0) & (position < count), other=-1)
         there = (row >= 0) & (row < row_count) & (row != before)
     if gradients is not None:
-        lr, shrink, mean_gain, root_scale = formula.at_step(numbers, rate, steps, tl.float32)
-        square_keep, square_gain = (
-            _number(numbers, formula.SQUARE_KEEP),
-            _number(numbers, formula.SQUARE_GAIN),
-        )
-        eps, marks = _number(numbers, formula.EPS), tl.program_id(0) == 0
+        lr, shrink, mean_gain, root_scale = at_step(f, rate, steps, tl.float32)
         if skip is not None:
-            goes = tl.load(skip).to(tl.int32) == 0
-            there, marks = there & goes, marks & goes
-        tl.store(numbers + formula.UNCOUNTED, 1.0, marks)
+            there &= tl.load(skip).to(tl.int32) == 0
     if last is not None:
         since, now = tl.load(last + row, there, other=0), tl.load(clock)
         behind = there & (since < now)
@@ -65,11 +55,13 @@ def update(
         for start in range(0, width, columns):
             column = (start + tl.arange(0, columns))[None, :]
             inside = there[:, None] & (column < width)
-            decays = column < tl.where(_number(numbers, formula.L2) != 0, width, 0)
+            decays = column < tl.where(f.l2 != 0, width, 0)
             decayed = load(weights + row[:, None] * width + column, inside & decays)
-            g = _effective(numbers, load(gradients + position[:, None] * width + column, inside), decayed)
+            g = _effective(f, load(gradients + position[:, None] * width + column, inside), decayed)
             totals += g * g
-        row_square = load(row_squares + slot, there) * square_keep + square_gain * (tl.sum(totals, 1) / width)
+        row_square = load(row_squares + slot, there) * f.square_keep + f.square_gain * (
+            tl.sum(totals, 1) / width
+        )
 
     for start in range(0, width, columns):
         place = start + tl.arange(0, columns)
@@ -85,32 +77,32 @@ def update(
             )
         if gradients is not None:
             direction = _effective(
-                numbers, load(gradients + position[:, None] * width + place[None, :], inside), weight
+                f, load(gradients + position[:, None] * width + place[None, :], inside), weight
             )
             if squares is not None:
-                square = square * square_keep + square_gain * direction * direction
+                square = square * f.square_keep + f.square_gain * direction * direction
             if means is not None:
-                mean = mean * _number(numbers, formula.MEAN_KEEP) + mean_gain * direction
-                mean_share = _number(numbers, formula.MEAN_SHARE)
-                mixed = tl.where(
-                    _number(numbers, formula.GRADIENT_SHARE) != 0, direction + mean_share * mean, mean
-                )
-                direction = tl.where(mean_share != 0, mixed, direction)
+                mean = mean * f.mean_keep + mean_gain * direction
+                mixed = tl.where(f.gradient_share != 0, direction + f.mean_share * mean, mean)
+                direction = tl.where(f.mean_share != 0, mixed, direction)
             if squares is not None:
-                variance = tl.where(_number(numbers, formula.CENTERED) != 0, square - mean * mean, square)
+                variance = tl.where(f.centered != 0, square - mean * mean, square)
                 if peaks is not None:
                     variance = tl.maximum(
                         load(peaks + at, inside), variance, propagate_nan=tl.PropagateNan.ALL
                     )
                     tl.store(peaks + at, variance, kept)
-                direction /= tl.sqrt(variance) * root_scale + eps
+                direction /= root(variance) * root_scale + f.eps
             if row_squares is not None:
-                direction /= (tl.sqrt(row_square) * root_scale + eps)[:, None]
+                direction /= (root(row_square) * root_scale + f.eps)[:, None]
             if velocities is not None:
-                direction += load(velocities + at, inside) * _number(numbers, formula.VELOCITY_KEEP)
+                direction += load(velocities + at, inside) * f.velocity_keep
                 tl.store(velocities + at, direction, kept)
             weight = weight * shrink - lr * direction
-        store(stored, at_random(weight, weights, row, place, steps, seed, gradients is not None), inside)
+        weight = at_random(
+            weight, weights, first_row + row * row_step, place, steps, seed, gradients is not None
+        )
+        store(stored, weight, inside)
         if means is not None:
             tl.store(means + at, mean, kept)
         if squares is not None:

@@ -7,130 +7,92 @@ finishes those that cross chunks, so that a hot id is shared among many programs
 import triton
 import triton.language as tl
 
+from sparsewise.backends.triton.grouping import parts_of
+from sparsewise.backends.triton.launching import kernel
 from sparsewise.backends.triton.numbers import load, store
 
-BAD = tl.constexpr(-(2**30))  # makes the count of distinct ids negative
-
-
-@triton.jit(do_not_specialize=["count", "row_count", "padding", "bag_count"])
-def to_keys(
-    ids: tl.tensor, bounds: tl.tensor, keys: tl.tensor, count: int, row_count: int, padding: int, bag_count: int,
-    lanes: tl.constexpr,
-) -> None:  # fmt: skip
-    """Narrow ids, which sort faster. A bad id or bound gives -1, which sorts first, and padding sorts last."""
-    position = tl.program_id(0).to(tl.int64) * lanes + tl.arange(0, lanes)
-    inside = position < count
-    row = tl.load(ids + position, inside, other=0).to(tl.int64)
-    bad = (row < 0) | (row >= row_count)
-    if bounds is not None:
-        bag = tl.where(inside, position, bag_count)
-        while tl.min(bag) < bag_count:
-            there = bag < bag_count
-            start, stop = tl.load(bounds + bag, there, other=0), tl.load(bounds + bag + 1, there, other=0)
-            bad |= there & (
-                (start > stop) | (bag == 0) & (start != 0) | (bag == bag_count - 1) & (stop != count)
-            )
-            bag += count
-    key = tl.where(bad, -1, tl.where(row == padding, row_count, row))
-    tl.store(keys + position, key.to(keys.dtype.element_ty), inside)
-
-
-@triton.jit(do_not_specialize=["count", "row_count", "padding"])
-def mark_runs(
-    keys: tl.tensor, starts: tl.tensor, filler: tl.tensor, count: int, row_count: int, padding: int,
-    lanes: tl.constexpr,
-) -> None:  # fmt: skip
-    """1 where a run of sorted keys starts. `filler` gets the last row, or the padding row if there is no other."""
-    position = tl.program_id(0).to(tl.int64) * lanes + tl.arange(0, lanes)
-    inside = position < count
-    key = tl.load(keys + position, inside, other=0).to(tl.int32)
-    before = tl.load(keys + position - 1, inside & (position > 0), other=-2).to(tl.int32)
-    mark = ((key != before) & (key < row_count)).to(tl.int32)
-    tl.store(starts + position, tl.where((position == 0) & (key < 0), BAD, mark), inside)
-    if filler is not None:
-        after = tl.load(keys + position + 1, position + 1 < count, other=0).to(tl.int32)
-        is_last = (key < row_count) & ((position == count - 1) | (after == row_count))
-        alone = (position == 0) & (key == row_count)
-        tl.store(filler + position * 0, tl.where(alone, padding, key), inside & (is_last | alone))
+CHUNK, STRIDE = tl.constexpr(16), tl.constexpr(64)
 
 
 @triton.jit
 def _key_at(keys: tl.tensor, position: tl.tensor, count: int, row_count: int) -> tl.tensor:
     """-1 for no row."""
-    key = tl.load(keys + position, (position >= 0) & (position < count), other=-1).to(tl.int32)
+    key = tl.load(keys + position, (position >= 0) & (position < count), other=-1)
     return tl.where(key < row_count, key, -1)
 
 
-@triton.jit(do_not_specialize=["count", "row_count", "room"])
+@kernel
 def sum_chunks(
-    keys: tl.tensor, order: tl.tensor, places: tl.tensor, filler: tl.tensor, sources: tl.tensor, scales: tl.tensor,
-    sizes: tl.tensor, values: tl.tensor, parts: tl.tensor, rows: tl.tensor, sums: tl.tensor, count: int,
-    row_count: int, room: int, width: tl.constexpr, length: tl.constexpr, lanes: tl.constexpr,
-    columns: tl.constexpr,
+    notes: tl.tensor, sources: tl.tensor, scales: tl.tensor, sizes: tl.tensor, gradients: tl.tensor,
+    parts: tl.tensor, rows: tl.tensor, sums: tl.tensor, count: int, row_count: int, room: int, width: tl.constexpr,
+    lanes: tl.constexpr, columns: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each lane walks one chunk. Its part of a run from an earlier chunk, and into a later one, go to `parts`."""
+    keys, order, places = parts_of(notes, count)
     chunk = tl.program_id(0).to(tl.int64) * lanes + tl.arange(0, lanes)
     column = tl.program_id(1) * columns + tl.arange(0, columns)
-    wide, leads = (column < width)[None, :], tl.program_id(1) == 0
-    carried = _key_at(keys, chunk * length - 1, count, row_count)
-    key = _key_at(keys, chunk * length, count, row_count)
-    total = tl.zeros((lanes, columns), tl.float32)
-    for offset in tl.static_range(length):
-        position, there = chunk * length + offset, key >= 0
-        source = tl.load(order + position, there, other=0)
+    wide, leads, first = (column < width)[None, :], tl.program_id(1) == 0, chunk * CHUNK
+    distinct, carried = tl.load(places + count - 1), _key_at(keys, first - 1, count, row_count)
+    key, total = _key_at(keys, first, count, row_count), tl.zeros((lanes, columns), tl.float32)
+    # All loads come before any store, which the compiler would not move them past.
+    walked = ()
+    for offset in tl.static_range(CHUNK):
+        position, there = first + offset, key >= 0
+        source = tl.load(order + position, position < count, other=0).to(tl.int64)
         if scales is not None:
             scale = load(scales + source, there)
         if sources is not None:
             source = tl.load(sources + source, there, other=0).to(tl.int64)
-        addend = load(values + source[:, None] * width + column[None, :], there[:, None] & wide)
+        addend = load(gradients + source[:, None] * width + column[None, :], there[:, None] & wide)
         if scales is not None:
             addend *= scale[:, None]
         if sizes is not None:
             addend /= tl.load(sizes + source, there, other=1.0)[:, None]
         total += addend
         after = _key_at(keys, position + 1, count, row_count)
-        place = tl.load(places + position, there, other=0).to(tl.int64) - 1
+        place = tl.load(places + position, position < count, other=0) - 1
         ends = there & (key != after) & (place >= 0)
+        walked += ((total, key, place, ends),)  # type: ignore[assignment]
+        total, key = tl.where(ends[:, None], 0.0, total), after
+    for offset in tl.static_range(CHUNK):
+        total, key, place, ends = walked[offset]
         whole = ends & (key != carried)
         tl.store(rows + place, key.to(tl.int64), ends & leads)
-        store(sums + place[:, None] * width + column[None, :], total, whole[:, None] & wide)
-        unfinished = there & ~whole if offset == length - 1 else ends & ~whole
+        store(sums + place.to(tl.int64)[:, None] * width + column[None, :], total, whole[:, None] & wide)
+        unfinished = (key >= 0) & ~whole if offset == CHUNK - 1 else ends & ~whole
         part = 2 * chunk + (key != carried).to(tl.int64)
         tl.store(parts + part[:, None] * width + column[None, :], total, unfinished[:, None] & wide)
-        total, key = tl.where(ends[:, None], 0.0, total), after
-    if filler is not None:
-        distinct, last = tl.load(places + count - 1), tl.maximum(tl.load(filler), 0).to(tl.int64)
-        for offset in tl.static_range(length):
-            place = chunk * length + offset
-            spare = (place >= distinct) & (place < room)
-            tl.store(rows + place, last, spare & leads)
-            store(
-                sums + place[:, None] * width + column[None, :], tl.zeros_like(total), spare[:, None] & wide
-            )
+    if distinct < room:  # the host did not wait to learn their number
+        filler, zeros = tl.maximum(tl.load(notes), 0).to(tl.int64), tl.zeros_like(total)
+        for later in range(CHUNK):
+            spare = (first + later >= distinct) & (first + later < room)
+            tl.store(rows + first + later, filler, spare & leads)
+            store(sums + (first + later)[:, None] * width + column[None, :], zeros, spare[:, None] & wide)
 
 
-@triton.jit(do_not_specialize=["count", "row_count"])
+@kernel
 def sum_long_runs(
-    keys: tl.tensor, places: tl.tensor, parts: tl.tensor, sums: tl.tensor, count: int, row_count: int,
-    width: tl.constexpr, length: tl.constexpr, lanes: tl.constexpr, stride: tl.constexpr, columns: tl.constexpr,
+    notes: tl.tensor, parts: tl.tensor, sums: tl.tensor, count: int, row_count: int, width: tl.constexpr,
+    lanes: tl.constexpr, columns: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The lane of the chunk where a run starts adds the later chunks' parts, `stride` at a time."""
+    """The lane of the chunk where a run starts adds the later chunks' parts, `STRIDE` at a time."""
+    keys, _, places = parts_of(notes, count)
     chunk = tl.program_id(0).to(tl.int64) * lanes + tl.arange(0, lanes)
     column = tl.program_id(1) * columns + tl.arange(0, columns)
-    wide, last = (column < width)[None, :], chunk * length + length - 1
+    wide, last = (column < width)[None, :], chunk * CHUNK + CHUNK - 1
     key = _key_at(keys, last, count, row_count)
     owns = (key >= 0) & (key == _key_at(keys, last + 1, count, row_count))
-    owns &= key != _key_at(keys, chunk * length - 1, count, row_count)
-    total = tl.load(
-        parts + (2 * chunk + 1)[:, None] * width + column[None, :], owns[:, None] & wide, other=0.0
-    )
-    goes_on, later = owns, chunk + 1
-    while tl.max(goes_on.to(tl.int32)) > 0:
-        others = later[:, None] + tl.arange(0, stride)[None, :]
-        same = goes_on[:, None] & (_key_at(keys, others * length, count, row_count) == key[:, None])
-        at = parts + 2 * others[:, :, None] * width + column[None, None, :]
-        total += tl.sum(tl.load(at, same[:, :, None] & wide[:, None, :], other=0.0), 1)
-        later += stride
-        goes_on &= _key_at(keys, later * length, count, row_count) == key
-    place = tl.load(places + last, owns, other=0).to(tl.int64) - 1
-    store(sums + place[:, None] * width + column[None, :], total, (owns & (place >= 0))[:, None] & wide)
+    owns &= key != _key_at(keys, chunk * CHUNK - 1, count, row_count)
+    if tl.max(owns.to(tl.int32)) > 0:
+        place = tl.load(places + last, owns, other=0).to(tl.int64) - 1
+        at = parts + (2 * chunk + 1)[:, None] * width + column[None, :]
+        total = tl.load(at, owns[:, None] & wide, other=0.0)
+        others = chunk[:, None] + 1 + tl.arange(0, STRIDE)[None, :]
+        same = owns[:, None] & (_key_at(keys, others * CHUNK, count, row_count) == key[:, None])
+        while tl.max(same.to(tl.int32)) > 0:
+            # The next keys travel beside these parts.
+            coming = _key_at(keys, (others + STRIDE) * CHUNK, count, row_count)
+            later = parts + 2 * others[:, :, None] * width + column[None, None, :]
+            total += tl.sum(tl.load(later, same[:, :, None] & wide[:, None, :], other=0.0), 1)
+            others, same = others + STRIDE, same & (coming == key[:, None])
+        store(sums + place[:, None] * width + column[None, :], total, (owns & (place >= 0))[:, None] & wide)
