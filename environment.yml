@@ -9,7 +9,7 @@ dependencies:
   - pytorch=2.13
   - numba=0.68
   - accelerate=1.13
-  - charset-normalizer
+  - beautifulsoup4
   - cloudpickle
   - ipywidgets=8.1
   - jupyterlab=4.6

@@ -80,7 +80,7 @@ def random_graph(n_edges: int) -> tuple[graph.Graph, dict[str, float]]:
             np.random.default_rng(0).integers([2, n_edges // 10, n_edges // 10], size=(n_edges, 3)),
             "%d",
         )
-        network, seconds, megabytes = measured(lambda: graph.read_graph(path))
+        network, seconds, megabytes = measured(lambda: graph.read_graph(path, columns="type,node,node"))
         return network, {"file MB": path.stat().st_size / 1e6, "read s": seconds, "read MB": megabytes}
 
 

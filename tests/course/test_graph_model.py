@@ -1,10 +1,11 @@
 """GATNE-T, its walks, its metrics and what is saved of it."""
 
 import math
+import re
 from collections import Counter
 from pathlib import Path
 
-import matplotlib.pyplot as plt
+import matplotlib
 import nbformat
 import numpy as np
 import pytest
@@ -14,10 +15,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import sparsewise as sw
-from sparsewise.course import graph
+from sparsewise.course import graph, plots
 from sparsewise.course.graph.gatne import LOGIT_OFFSET
 from sparsewise.course.graph.metrics import score
 from sparsewise.course.graph.split import split_edges
+from sparsewise.course.pictures.links import curves
 
 NAMES = ["007", "7", "Zoë", *(f"n{i}" for i in range(117))]
 
@@ -74,7 +76,7 @@ def test_the_model_and_loss_on_chapter_12s_page_are_these(clubs):
     chapter = nbformat.read(Path(__file__).parents[2] / "notebooks/12_link_prediction.ipynb", 4)
     page = {"torch": torch, "nn": nn, "F": F, "sw": sw, "graph": graph, "seed": 0}
     for cell in chapter.cells:
-        if "class GATNE" in cell.source or "def walk_loss" in cell.source:
+        if cell.cell_type == "code" and re.search("def (average|table|walk_loss)|class GATNE", cell.source):
             exec(cell.source, page)
     ours, theirs, batch = randomised(clubs), page["GATNE"](clubs, 8), graph.Walker(clubs).batch(512)
     assert torch.equal(theirs.neighbours, ours.neighbours)
@@ -166,12 +168,25 @@ def test_the_degree_baseline_multiplies_training_degrees_on_the_pairs_own_type(c
 
 
 def test_curves_show_each_edge_types_name_as_text(clubs):
-    figure = graph.plot_curves(graph.GATNE(clubs, 8), clubs)
+    with matplotlib.rc_context():
+        plots.use_style()
+        figure = curves(graph.GATNE(clubs, 8), clubs)
     figure.canvas.draw()
-    plt.close(figure)
-    for axes in figure.axes:
-        shown = {text.get_text().split(":")[0] for text in axes.get_legend().get_texts()}
-        assert shown == set(map(repr, clubs.edge_types))
+    (legend,) = figure.legends
+    assert set(map(repr, clubs.edge_types)) <= {text.get_text() for text in legend.get_texts()}
+    assert not any(legend.get_window_extent().overlaps(axes.get_window_extent()) for axes in figure.axes)
+
+
+def test_a_users_candidates_are_the_items_that_it_lacks():
+    pairs = [(0, user, item) for user in range(10) for item in range(10, 20) if (user + item) % 3]
+    shop = split_edges([f"n{number:02}" for number in range(20)], ["buys"], torch.tensor(pairs))
+    owned = {item for _, user, item in shop.train.tolist() if user == 4}
+    assert set(shop.candidates(4, 0).tolist()) == set(range(10, 20)) - owned
+
+
+def test_without_sides_any_unlinked_node_is_a_candidate(clubs):
+    linked = {node for kind, *ends in clubs.train.tolist() if kind == 0 and 4 in ends for node in ends}
+    assert set(clubs.candidates(4, 0).tolist()) == set(range(len(clubs.nodes))) - linked
 
 
 def test_early_stopping_waits_and_restores_the_best_weights():
@@ -207,3 +222,12 @@ def test_vectors_are_not_saved_under_another_graphs_ids(clubs, tmp_path):
     with pytest.raises(ValueError, match="another graph"):
         graph.save_vectors(graph.GATNE(clubs, 8), other, tmp_path / "vectors.npz")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("model", "degrees", "words"),
+    [(49.2, 40.9, "guessing"), (53, 40, "guessing"), (70, 80, "not the degrees"), (70, 40, "both")],
+)
+def test_chance_is_the_lowest_bar(model, degrees, words):
+    pairs = torch.tensor([[0, 0, 1, label] for label in (0, 1) for _ in range(200)])
+    assert words in graph.verdict(graph.Scores(model, 0, 0), graph.Scores(degrees, 0, 0), pairs)

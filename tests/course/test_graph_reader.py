@@ -2,13 +2,15 @@ import csv
 import io
 import os
 import random
+import re
 import unicodedata
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparsewise.course.graph import GraphError, read_graph, text
+from sparsewise.course.graph import GraphError, read_graph
+from sparsewise.course.graph import rows as rows_module
 
 NUMBERS = [*map(str, range(1, 25)), "007"]
 WORDS = ["Zoë", "Köln", "O'Neil", "NA", *(a + b for a in "BCDFG" for b in ("an", "el", "ip", "os"))]
@@ -59,18 +61,13 @@ FORMS = {
     "semicolons": lambda e: lines(e, ";"),
     "bars": lambda e: lines(e, " | "),
     "comma and space": lambda e: lines(e, ", "),
-    "comma and tab": lambda e: lines(e, ",\t"),
     "aligned": lambda e: "".join(f"  {t:>3} {a:>8} {b:<8}\n" for t, a, b in e),
-    "tabs then spaces": lambda e: lines(e[:100], "\t") + lines(e[100:]),
-    "one line with spaces": lambda e: lines(e[:-1], "\t") + lines(e[-1:]),
-    "no-break spaces": lambda e: lines(e, "\xa0"),
     "crlf": lambda e: lines(e, end="\r\n"),
     "cr": lambda e: lines(e, end="\r"),
     "no last newline": lambda e: lines(e).rstrip(),
     "blank lines": lambda e: "\n" + lines(e, end="\n \n\n"),
     "bom": lambda e: lines(e).encode("utf-8-sig"),
     "utf-16": lambda e: lines(e, "\t", "\r\n").encode("utf-16"),
-    "utf-16 without a mark": lambda e: lines(e).encode("utf-16-be"),
     "utf-32": lambda e: lines(e).encode("utf-32"),
     "windows-1252": lambda e: lines(e, ";").encode("cp1252"),
     "decomposed accents": lambda e: lines(e[:60]) + unicodedata.normalize("NFD", lines(e[60:])),
@@ -78,7 +75,6 @@ FORMS = {
     "quoted with spaces": lambda e: as_csv(e, quoting=csv.QUOTE_ALL, delimiter=" "),
     "header": lambda e: lines([HEADER, *e], ","),
     "header with equal names": lambda e: "edge_type node node\n" + lines(e),
-    "header in another language": lambda e: "Art;Von;Nach\n" + lines(e, ";"),
     "header in a comment": lambda e: "# src dst type\n" + lines([(a, b, t) for t, a, b in e]),
     "other column order": lambda e: lines([("Head", "Relation", "Tail"), *((a, t, b) for t, a, b in e)], ","),
     "index and weight": lambda e: (
@@ -86,19 +82,20 @@ FORMS = {
     ),
     "decimal commas": lambda e: "type;source;target;weight\n" + lines([(*row, "0,5") for row in e], ";"),
     "titles": lambda e: "My graph\nExported 2024-01-05, by me\n\n" + lines(e),
-    "title of three words": lambda e: "Shop graph 2019\n" + lines(e),
     "title that names columns": lambda e: "Links from products to products\n" + lines(e),
     "title and header": lambda e: "My graph,,\n,,\n" + lines([HEADER, *e], ","),
     "excel separator line": lambda e: "sep=;\n" + lines(e, ";"),
     "empty rows and columns": lambda e: ",,,,\n" + lines([("", *row, "") for row in e], ",") + ",,,,\n",
-    "comments": lambda e: "% made today\n" + lines(e[:9]) + "#1 2 3\n// more\n" + lines(e[9:]),
-    "trailing comments": lambda e: lines(e[:5], ",", " # checked\n") + lines(e[5:], ","),
+    "comments": lambda e: "% made today\n" + lines(e[:9]) + "# 1 2 3\n// more\n" + lines(e[9:]),
+    "typed header": lambda e: "type:token\tsrc_id:token\tdst_id:token\n" + lines(e, "\t"),
+    "remarks": lambda e: lines([(*HEADER, "Remarks"), (*e[0], "new"), *e[1:]], ","),
+    "triples": lambda e: lines([(a, t, b) for t, a, b in e], "\t"),
+    "networkx": lambda e: lines([(*row, "{}") for row in e]),
+    "weights without a header": lambda e: lines([(*row, f"{i}.5") for i, row in enumerate(e)]),
     "code fence": lambda e: f"```csv\n{lines(e)}```\n",
     "two exports joined": lambda e: b"".join(
         lines([HEADER, *part], ",").encode("utf-8-sig") for part in (e[:50], e[50:])
     ),
-    "line of counts": lambda e: f"25 {len(e)}\n" + lines(e),
-    "matrix market counts": lambda e: f"%%MatrixMarket\n900 900 {len(e)}\n" + lines(e),
     "header with another separator": lambda e: "type,source,target\n" + lines(e),
     "weights on some lines": lambda e: lines(
         [(*HEADER, "weight"), *e[:60], *((*r, "2") for r in e[60:])], ","
@@ -157,16 +154,10 @@ def test_ids_that_a_spreadsheet_rounded_are_pointed_out(read):
     assert "a spreadsheet may have rounded and merged ids such as '1.23E+11'" in graph.notes
 
 
-def test_types_beside_one_node_column_are_pointed_out(read):
-    graph = read(lines((f"t{i % 2}", f"n{i // 2 + i % 2 * 50}") for i in range(400)))
-    assert "edges.txt: took the first column for nodes, though it has only 2 values" in graph.notes
-
-
 def test_two_columns_are_one_edge_type(read):
     pairs = [edge[1:] for edge in make_edges(NUMBERS)]
     graph = read("user friend\n" + lines(pairs))
     assert true_edges(graph) == {("edge", frozenset(pair)) for pair in pairs}
-    assert "edges.txt: took line 1 for a heading: 'user friend'" in graph.notes
 
 
 def test_a_first_edge_that_looks_like_a_header_is_kept(read):
@@ -174,23 +165,7 @@ def test_a_first_edge_that_looks_like_a_header_is_kept(read):
     assert true_edges(read(lines(pairs))) == {("edge", frozenset(pair)) for pair in pairs}
 
 
-@pytest.mark.parametrize("counts", ["25 120", "120 25", "25 25 120", "120", "25 60"])
-def test_a_line_of_counts_is_no_edge(read, counts):
-    pairs = lines(edge[1:] for edge in make_edges(NUMBERS))
-    graph = read(f"{counts}\n{pairs}")
-    assert f"edges.txt: took line 1 for the counts of nodes and edges: '{counts}'" in graph.notes
-    assert contents(graph) == contents(read(pairs))
-
-
-def test_a_first_edge_is_not_taken_for_counts(read):
-    pairs = lines(edge[1:] for edge in make_edges(NUMBERS, count=119)) + "120 30\n"
-    for top in "3 120\n", "source target\n30 120\n":
-        assert not any("counts" in note for note in read(top + pairs).notes)
-    with pytest.raises(GraphError, match="line 1: '30 120' may be the counts of nodes and edges, or an edge"):
-        read("30 120\n" + pairs)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
 @pytest.mark.parametrize(
     "names", [[*NUMBERS, "é"], [a + b for a in "éèüßñ" for b in "é$<>ø"]], ids=["one", "all"]
 )
@@ -204,19 +179,23 @@ def purchases(user="{}", item="{}"):
 
 
 @pytest.mark.parametrize(
-    ("header", "extra", "options", "kinds"),
+    ("header", "form", "columns", "kinds"),
     [
-        ("user_id,item_id\n", (), {}, ("user", "item")),
-        ("userId,movieId,rating,timestamp\n", ("4.5", "964982703"), {}, ("user", "movie")),
-        ("# uid,iid\n", (), {}, ("user", "item")),
-        ("", (), {"two_sided": True}, ("left", "right")),
+        ("user_id,item_id", "{},{}", "", ("user", "item")),
+        ("userId,movieId,rating,timestamp", "{},{},4.5,964982703", "", ("user", "movie")),
+        ("price,user_id,item_id", "9,{},{}", "", ("user", "item")),
+        ("order_id,user_id,item_id", "5,{},{}", "", ("user", "item")),
+        ("user_id:token,item_id:token,rating:float", "{},{},3", "", ("user", "item")),
+        ("# uid,iid", "{},{}", "", ("uid", "iid")),
+        ("", "{},{}", "user,item", ("user", "item")),
+        ("", "{},3,{}", "pupil, -, club", ("pupil", "club")),
+        ("source,target", "{},{}", "user,item", ("user", "item")),
+        ("user,shop,item,book", "{},1,2,{}", "book,user", ("user", "book")),
     ],
 )
-def test_users_and_items_with_the_same_numbers_stay_apart(read, header, extra, options, kinds):
-    graph = read(header + lines([(*pair, *extra) for pair in purchases()], ","), **options)
-    assert len(graph.nodes) == 250
-    assert contents(graph) == contents(read(lines(purchases(*(f"{kind}:{{}}" for kind in kinds)))))
-    assert any("took the columns for two kinds of node" in note for note in graph.notes)
+def test_users_and_items_with_the_same_numbers_stay_apart(read, header, form, columns, kinds):
+    graph = read("\n".join([header, *(form.format(*pair) for pair in purchases())]), columns=columns)
+    assert true_edges(graph) == untyped(purchases(*(f"{kind}:{{}}" for kind in kinds)))
 
 
 def test_a_column_before_users_and_items_is_the_type(read):
@@ -224,66 +203,134 @@ def test_a_column_before_users_and_items_is_the_type(read):
     assert graph.edge_types == ["view"] and "u1" in graph.nodes
 
 
-@pytest.mark.parametrize(
-    ("header", "options", "doubted"),
-    [
-        ("", {}, True),
-        ("pupil,club\n", {}, True),
-        ("user_id,friend_id\n", {}, True),
-        ("source,target\n", {}, False),
-        ("user,item\n", {"two_sided": False}, False),
-    ],
-)
-def test_shared_ids_are_one_node_with_a_note_unless_that_was_said(read, header, options, doubted):
-    graph = read(header + lines(purchases(), ","), **options)
-    assert len(graph.nodes) == 150
-    assert any("make the header user,item" in note for note in graph.notes) == doubted
+def test_the_first_edges_are_shown_as_they_were_understood(read):
+    graph = read("Sales\n\nuser;price;item\n" + lines([(u, "9", i) for u, i in purchases()], ";"))
+    user, item = purchases()[0]
+    assert 'With columns="user,-,item"' in repr(graph)
+    assert f"line 4: 'user:{user}' – 'item:{item}', of type 'edge'" in repr(graph)
+    assert "skipped 1 lines of edges.txt, from line 1: 'Sales'" in graph.notes
 
 
 EDGES = make_edges(NUMBERS)
 TOP, REST = lines(EDGES[:4], ","), lines(EDGES[4:], ",")
+PAIRS, NAMED_PAIRS = ([edge[1:] for edge in make_edges(names)] for names in (NUMBERS, WORDS))
+TYPED = {(t, frozenset(ends)) for t, *ends in EDGES}
+PLAYS = [(f"u{u}", f"i{i % 45}") for u in range(20) for i in range(2 * u, 2 * u + 30)]
+TRACKS = [(user, item.replace("i1", "Track # 1")) for user, item in PLAYS]
+
+
+def untyped(pairs):
+    return {("edge", frozenset(pair)) for pair in pairs}
+
+
+@pytest.mark.parametrize(
+    ("content", "pairs"),
+    [
+        ("user1,user2\n" + lines(PAIRS, ","), PAIRS),
+        ("Von;Nach\n" + lines(PAIRS, ";"), PAIRS),
+        ("# FromNodeId\tToNodeId\n" + lines(PAIRS, "\t"), PAIRS),
+        ("user,item\n" + lines(TRACKS, ","), TRACKS),
+    ],
+    ids=["numbered names", "unknown names", "SNAP", "# in ids"],
+)
+def test_two_columns_need_no_help(read, content, pairs):
+    assert true_edges(read(content)) == untyped(pairs)
+
+
+@pytest.mark.parametrize(("columns", "doubted"), [("", True), ("node,node", False)])
+def test_shared_ids_are_one_node_with_a_note_unless_that_was_said(read, columns, doubted):
+    graph = read(lines(PAIRS), columns=columns)
+    assert true_edges(graph) == untyped(PAIRS)
+    assert any('set columns="user,item"' in note for note in graph.notes) == doubted
+
+
+# The file, the words beside each choice that its owner would take, and the right graph.
+APART = untyped(purchases("user:{}", "item:{}"))
+AMBIGUOUS = {
+    "numbered apart": (lines(purchases()), ["two kinds"], APART),
+    "numbered apart under source,target": ("source target\n" + lines(purchases()), ["two kinds"], APART),
+    "one kind after all": (
+        lines(purchases()),
+        ["one kind"],
+        untyped(pair for pair in purchases() if pair[0] != pair[1]),
+    ),
+    "user item stars": (
+        lines((*pair, str(i % 5)) for i, pair in enumerate(purchases())),
+        ["1 and 2 hold the nodes", "two kinds"],
+        APART,
+    ),
+    "user item plays": (
+        lines((*pair, str(i * 7)) for i, pair in enumerate(PLAYS)),
+        ["1 and 2 hold the nodes"],
+        untyped(PLAYS),
+    ),
+    "type or weight": (lines((a, b, t) for t, a, b in EDGES), ["column 3 the edge's type"], TYPED),
+    "unknown names": ("Art,Von,Nach\n" + TOP + REST, ["column 1 the edge's type"], TYPED),
+    "label as type": ("label,from,to\n" + TOP + REST, ["its type"], TYPED),
+    "total": ("a,b\n" + lines([*PLAYS, ("Total", "600")], ","), ["leave out"], untyped(PLAYS)),
+    "missing value": (TOP + "1,#N/A,5\n" + REST, ["leave out"], TYPED),
+    "edge made a comment": (TOP + "#1,6,5\n" + REST, ["leave out"], TYPED),
+    "short line": (TOP + "1,5\n" + REST, ["leave out"], TYPED),
+    "long line": (TOP[:-1] + ",new\n" + REST, ["ignore the rest"], TYPED),
+    "counts": ("25 120\n" + lines(PAIRS), ["leave out"], untyped(PAIRS)),
+    "title of three words": ("Shop,graph,2019\n" + TOP + REST, ["column 1 the edge's type"], TYPED),
+    "header of words": ("who whom\n" + lines(NAMED_PAIRS), ["leave out"], untyped(NAMED_PAIRS)),
+    "rare id": (
+        TOP + "1,5,x\n1,x,6\n1,x,7\n" + REST,
+        ["every line"],
+        TYPED | {("1", frozenset(("x", n))) for n in "567"},
+    ),
+    "a user and its items": (
+        lines((f"u{u}", *(f"i{i}" for i in range(u, u + 9 + u % 7))) for u in range(40)),
+        ["neighbours"],
+        untyped((f"u{u}", f"i{i}") for u in range(40) for i in range(u, u + 9 + u % 7)),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", AMBIGUOUS)
+def test_following_the_advice_gives_the_right_graph(read, case):
+    content, answers, expected = AMBIGUOUS[case]
+    options = {}
+    for answer in answers:
+        with pytest.raises(GraphError, match=r"edges\.txt, line \d") as caught:
+            read(content, **options)
+        name, value = re.search(rf'(?m)^  (columns|lines)="(.*)" .*{answer}', str(caught.value)).groups()
+        options[name] = value
+    assert true_edges(read(content, **options)) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"columns": "type,node"}, "must name two columns of nodes"),
+        ({"columns": "node,node"}, "has more than 2 columns"),
+        ({"columns": "-,-,node,node"}, "lacks one of the columns"),
+        ({"columns": True}, "must be text"),
+        ({"lines": "two"}, "not a list of line numbers"),
+        ({"lines": "500-"}, "no edges in lines='500-'"),
+    ],
+)
+def test_parameters_that_do_not_fit_are_refused(read, options, message):
+    with pytest.raises(GraphError, match=message):
+        read(TOP + REST, **options)
+
+
 BROKEN = {
-    "short line": (TOP + "1,5\n" + REST, "line 5: '1,5' lacks one of the 3 columns"),
-    "short first line": ("1,999\n" + REST, "line 1: '1,999' lacks"),
     "empty cell": (TOP + "1,,5\n" + REST, "line 5: '1,,5' lacks"),
-    "long line": (TOP + "1,5,6,7\n" + REST, "line 5: '1,5,6,7' has more than the 3 columns"),
     "line numbers count blanks": ("\n# hi\n" + TOP + "1\n" + REST, "line 7: '1' lacks"),
-    "a lost comma": (lines(EDGES, ", ") + "1, 5 6\n", "line 121: '1,5 6' lacks"),
-    "open quote": (TOP + '1,"5,6\n' + REST, "line 5: a quote is not closed"),
-    "footer": (lines(EDGES) + "Total 120 edges\n", "line 121: 'Total 120 edges' looks like a footer"),
-    "spreadsheet error": (TOP + "#N/A,5,6\n" + REST, "line 5: #N/A is a spreadsheet's error"),
-    "weights without a header": (lines([(a, b, "0.5") for _, a, b in EDGES]), "line 1: .* 'type node node'"),
-    "type in the middle": (lines([(a, t, b) for t, a, b in EDGES]), "line 1: .* 'type node node'"),
-    "labelled list": (lines([(*edge, "1") for edge in EDGES]), "line 1: .* has 4 columns"),
-    "label column": ("source,target,label\n" + REST, "line 1: every line here must be an edge"),
-    "unknown column": ("colour,source,target\n" + REST, "line 1: is column 'colour' the edge type"),
-    "two type columns": ("type,layer,source,target\n" + REST, "line 1: two columns could be the type"),
-    "one node column": ("type target\n" + lines(e[:2] for e in EDGES), "line 1: .* two node columns"),
-    "header below an edge": (TOP + "type,source,target\n" + REST, "line 1: .* above the header"),
-    "header or edge": (
-        "who whom\n" + lines(e[1:] for e in make_edges(WORDS)),
-        "line 1: .* header or an edge",
-    ),
-    "comment or edge": ("a,#b\n#b,c\n", "line 2: this may be a comment or an edge"),
-    "two separators": ("a,b;c\nd,e;f\n", "line 1: .* by commas or by semicolons"),
-    "tab and space on each line": ("1 a\tb\n1 b\tc\n", "line 1: .* by tabs or by spaces"),
-    "one column": ("a\nb\n", "line 1: found one column"),
-    "mixed encodings": (
-        "1 é 2\n".encode() + b"1 \xe9 3\n",
-        "line 2: this is not a line of text in the file's encoding",
-    ),
-    "cut utf-16": (TOP.encode("utf-16") + b"1", "not a line of text in the file's encoding"),
-    "binary": (TOP + "\0\n" + REST, "line 5: this is not a line of text"),
-    "one huge line": ("1," * 100_000, "line 1: this is not a line of text"),
-    "workbook": (b"PK\x03\x04....", "archive or a workbook"),
+    "a lost comma": (lines(EDGES, ", ") + "1, 5 6\n", "line 121: '1, 5 6' lacks"),
+    "two separators": (lines(EDGES[:-1], "\t") + lines(EDGES[-1:]), "line 120: .* check its separator"),
+    "open quote": (TOP + '1,"5,6\n' + REST, "line 5: .* quote a whole id"),
+    "one column": ("a\nb\n", "cannot be split into columns"),
+    "binary": (TOP + "\0\n" + REST, "not plain text"),
+    "workbook": (b"PK\x03\x04\x14\0....", "not plain text"),
+    "JSON Lines": ('{"source":1,"target":2}\n', "this is JSON"),
     "empty": ("", "there are no edges"),
-    "only a header": ("source,target\n", "no edges below the header"),
-    "tiny": (lines([HEADER, *EDGES[:10]]), "too few edges"),
+    "only a header": ("source,target\n", "there are no edges"),
+    "tiny": (lines([HEADER, *make_edges(WORDS)[:10]]), "too few edges"),
     "complete graph": (lines((str(a), str(b)) for a in range(9) for b in range(a)), "nothing to score"),
-    "too many types": (
-        lines([HEADER, *((f"t{i}", "a", "b") for i in range(150))]),
-        "line 102: .* limit is 100",
-    ),
+    "too many types": (lines([HEADER, *((f"t{i}", "a", "b") for i in range(150))]), "limit is 100"),
 }
 
 
@@ -308,14 +355,14 @@ def test_any_text_gives_a_graph_or_a_message(tmp_path_factory, pieces):
 
 def test_a_file_over_the_limit_is_refused_unread(tmp_path):
     with open(tmp_path / "big.txt", "wb") as file:
-        file.truncate(text.MAX_BYTES + 1)
+        file.truncate(rows_module.MAX_BYTES + 1)
     with pytest.raises(GraphError, match=r"big\.txt: .* the limit is 1,000,000,000"):
         read_graph(tmp_path / "big.txt")
 
 
 def test_a_file_that_would_exhaust_memory_is_refused_unparsed(read, monkeypatch):
-    monkeypatch.setattr(text, "free_memory", lambda device: 10**8)
-    with pytest.raises(GraphError, match=r"edges\.txt: its 1,000,000 lines need 0.3 GB .* 0.1 GB is free"):
+    monkeypatch.setattr(rows_module, "free_memory", lambda device: 10**8)
+    with pytest.raises(GraphError, match=r"edges\.txt: it needs 0.5 GB of memory, and 0.1 is free"):
         read("a b\n" * 1_000_000)
 
 
@@ -390,9 +437,13 @@ def test_each_file_of_a_folder_may_have_its_own_form(folder):
     ("name", "content", "message"),
     [
         ("valid.txt", "x a c 1\nx a g 2\n", r"valid\.txt, line 2: .* has the label '2'"),
-        ("valid.txt", "x a c 1\nz a g 0\n", r"valid\.txt, line 2: .* has the edge type 'z'"),
-        ("test.txt", "x a c\nx a g\n", r"test\.txt, line 1: .* Is the label missing"),
-        ("test.txt", "type source target\nx a c\n", r"test\.txt, line 1: no column is named 'label'"),
+        (
+            "valid.txt",
+            "x a c 1\nz a g 0\n",
+            r"valid\.txt, line 2: 'z a g 0' has a type that no training edge has",
+        ),
+        ("test.txt", "x a c\nx a g\n", r"test\.txt, line 1: .* and a label"),
+        ("test.txt", "type source target\nx a c\n", r"test\.txt, line 2: .* and a label"),
         ("test.txt", "x a c 1\nx a g 1\n", "no edge type has both a test edge and a non-edge"),
         ("test.txt", "x p q 1\nx p r 0\n", "2 of 2 pairs name another node"),
         ("test.csv", "", r"both test\.csv and test\.txt"),

@@ -1,9 +1,8 @@
 """Link prediction on graphs with several edge types: data, GATNE-T and its metrics."""
 
-from .curves import plot_curves
 from .data import Graph, GraphError
 from .gatne import GATNE, NEGATIVE_WEIGHT, negative_sampling_loss, training_bytes
-from .metrics import Scores, degree_baseline, evaluate, similarities
+from .metrics import Scores, degree_baseline, evaluate, similarities, verdict
 from .movies import movie_graph
 from .reader import read_graph
 from .stopping import EarlyStopping
@@ -24,9 +23,9 @@ __all__ = [
     "movie_graph",
     "negative_sampling_loss",
     "node_vectors",
-    "plot_curves",
     "read_graph",
     "save_vectors",
     "similarities",
     "training_bytes",
+    "verdict",
 ]

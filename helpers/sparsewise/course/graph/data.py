@@ -24,7 +24,7 @@ class Graph:
     `train` has one row `(type, node, node)` for each edge. `valid` and `test` have a fourth column:
     1 for an edge, 0 for a pair that is not one. A node without a training edge can have no vector, so it is
     in `left_out_nodes` and in no pair. `unseen_nodes` are those of them that the test named. `notes` list
-    whatever was left out or assumed.
+    whatever was left out or assumed. `columns` and `first_edges` say how a file was understood.
     """
 
     nodes: list[str]
@@ -35,6 +35,20 @@ class Graph:
     unseen_nodes: list[str]
     notes: list[str]
     left_out_nodes: list[str] = field(default_factory=list)
+    columns: str = ""
+    first_edges: list[str] = field(default_factory=list)
+    example_node: int = 0  # one to make suggestions for: the first in the file, which is often a user
+
+    def candidates(self, node: int, edge_type: int) -> Tensor:
+        """The nodes that `node` could be newly linked to. Where a type has two sides, those on the other."""
+        ends = self.train[self.train[:, 0] == edge_type, 1:]
+        sides = find_sides(ends, len(self.nodes))
+        is_open = torch.ones(len(self.nodes), dtype=torch.bool)
+        if sides is not None and sides[node] != 0:
+            is_open = sides == -sides[node]
+        is_open[ends[(ends == node).any(dim=1)].flatten()] = False
+        is_open[node] = False
+        return is_open.nonzero().flatten()
 
     def strict_test(self) -> Tensor:
         """`test` without the pairs that are training edges too, and without types left with one label."""
@@ -52,6 +66,9 @@ class Graph:
                 f"{len(self.left_out_nodes):,} more nodes have no training edge, and get no vector "
                 f"({len(self.unseen_nodes):,} test nodes are unseen in training)"
             )
+        if self.first_edges:
+            lines.append(f'With columns="{self.columns}", the first edges are:')
+            lines += [f"  {edge}" for edge in self.first_edges]
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
 
 

@@ -79,3 +79,16 @@ def degree_baseline(graph: Graph, pairs: Tensor) -> Scores:
 
 def _mean_scores(layers: dict[int, tuple[np.ndarray, np.ndarray]]) -> Scores:
     return Scores(*np.mean([score(*layer) for layer in layers.values()], axis=0).tolist())
+
+
+def verdict(model: Scores, degrees: Scores, pairs: Tensor) -> str:
+    """Whether the model's ROC-AUC on `pairs` clears both bars. Chance is the lowest, and luck moves it."""
+    types = pairs[:, 0].unique()
+    edges, non_edges = (pairs[pairs[:, 3] == label, 0].bincount()[types] for label in (1, 0))
+    variances = (edges + non_edges + 1) / (12 * edges * non_edges)  # of a guesser's share of wins, by type
+    luck = 2 * 100 * float(variances.sum().sqrt()) / len(types)
+    if model.roc_auc <= 50 + luck:
+        return f"The model is no better than guessing, which gives 50 ± {luck:.1f} on so many pairs."
+    if model.roc_auc <= degrees.roc_auc:
+        return "The model beats chance but not the degrees, which need no training."
+    return "The model beats both chance and the degrees."

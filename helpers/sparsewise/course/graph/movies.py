@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch.nn import functional as F
 
@@ -36,4 +38,5 @@ def movie_graph(seed: int = 0) -> Graph:
         pairs = torch.stack([torch.arange(len(movies))[:, None].expand_as(targets), targets], dim=2)
         edges.append(F.pad(pairs[best > 0], (1, 0), value=edge_type))
     names = [f"{data.titles[movie]} ({data.years[movie]})" for movie in movies.tolist()]
-    return split_edges(names, list(opinions), distinct_edges(torch.cat(edges), len(names), []), seed)
+    graph = split_edges(names, list(opinions), distinct_edges(torch.cat(edges), len(names), []), seed)
+    return replace(graph, example_node=graph.nodes.index("Toy Story (1995)"))

@@ -3,169 +3,175 @@
 from __future__ import annotations
 
 import re
-import unicodedata
+from dataclasses import replace
 from pathlib import Path
+from unicodedata import normalize
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from .columns import Columns, find_columns
+from .columns import UNKNOWN_KINDS, Row, ends_of, picked, roles_of, with_kinds
 from .data import Graph, GraphError, assemble
-from .fields import Fields
+from .doubts import MAX_EDGE_TYPES, Choices, ask, check_lines, evident_roles, may_be_numbered_apart
+from .rows import Rows
 from .split import split_edges
-from .text import TextFile, check_size
 
-MAX_EDGE_TYPES = 100
-ONLY_TYPE = "edge"  # the name of the type in files without that column
+Edge = tuple[str, str, str, int, int]  # type, node, node, label, line
 
-_PARTS = (("train",), ("valid", "val", "validation"), ("test",))
-_SUFFIXES = (".txt", ".csv", ".tsv")
-_LABELS = {
-    **dict.fromkeys(["1", "1.0", "1,0", "+1", "true", "yes"], 1),
-    **dict.fromkeys(["0", "0.0", "0,0", "-1", "false", "no"], 0),
-}
+_PARTS = ("train", "valid|val|validation", "test")
+_LABELS = {"1|1[.,]0|\\+1|true|yes": 1, "0|0[.,]0|-1|false|no": 0}
 
 
-def read_graph(path: str | Path, seed: int = 0, two_sided: bool | None = None) -> Graph:
+def read_graph(path: str | Path, seed: int = 0, columns: str = "", lines: str = "") -> Graph:
     """Read `train`, `valid` and `test` from a folder, or split a single edge list using `seed`.
 
-    `two_sided` says whether the node columns hold two kinds, such as users and items, so that one id names
-    a different node in each. By default a header such as `user,item` decides, and a note tells.
+    A file that can be read in two ways is refused with the value of `columns` or `lines` that settles it.
+
+    Args:
+        columns: What each column holds, such as "type,node,node" or "user,item,-"; or names from the header.
+        lines: The lines that hold edges, such as "2-500,502-". In a folder, those of the training file.
     """
-    if two_sided not in (None, True, False):
-        raise ValueError(f"two_sided is True, False or None, not {two_sided!r}.")
     path = Path(path).expanduser()
-    notes: list[str] = []
+    if not isinstance(columns, str):
+        raise GraphError(f'columns={columns!r} must be text, such as "node,node" or "user,item,-".')
+    names = tuple(name.strip() for name in columns.split(",")) if columns else ()
     try:
-        paths = _find_parts(path) if path.is_dir() else [path]
-        for file in paths:
-            check_size(file)
-        parts = [find_columns(Fields(TextFile(file, notes)), labelled=i > 0) for i, file in enumerate(paths)]
+        first, *others = [_find_part(path, part) for part in _PARTS] if path.is_dir() else [path]
+        train, *held_out = files = [Rows(first, names, str(lines)), *map(Rows, others)]
     except OSError as error:
         start = "" if path.is_absolute() else f" A relative path starts from {Path.cwd()}."
-        cause = f"{error.strerror}. Check the path and its permissions.{start}"
-        raise GraphError(f"{error.filename}: {cause}") from None
+        raise GraphError(f"{error.filename}: {error.strerror}. Check the path.{start}") from None
 
-    edge_types = _edge_types(parts[0])
-    prefixes = _prefixes(parts, two_sided, notes)
-    names = [_end_names(part, parts[0], prefixes) for part in parts]
-    nodes = sorted({name for ends in names for end in ends for name in end.values()})
-    notes += _doubtful(edge_types, "edge types") + _doubtful(nodes, "ids")
-    node_numbers = {name: number for number, name in enumerate(nodes)}
-    train, *held_out = (
-        _numbered(part, parts[0], edge_types, ends, node_numbers)
-        for part, ends in zip(parts, names, strict=True)
-    )
+    roles = _given_roles(train, names) if names else roles_of(train.header, True) or evident_roles(train)
+    parts = [_edges(train, roles, bool(lines))]
+    parts += [_edges(rows, _held_out_roles(rows, roles), True, roles) for rows in held_out]
+    notes = [
+        f"skipped {len(f.skipped):,} lines of {f.path.name}, from {f.show(f.skipped[0])}"
+        for f in files
+        if f.skipped
+    ]
+    if non_edges := sum(not edge[3] for edge in parts[0]):
+        notes.append(f"left out {non_edges:,} training lines whose label says that they are no edge")
+    parts[0] = [edge for edge in parts[0] if edge[3]]
+    left, right = _prefixes(train, roles, parts, notes)
+    types = {name: number for number, name in enumerate(sorted({edge[0] for edge in parts[0]}))}
+    if len(types) > MAX_EDGE_TYPES:
+        doubt = f"has one of {len(types):,} types, and the limit is {MAX_EDGE_TYPES}. Merge the rare ones."
+        raise ask(
+            train, doubt, {tuple("-" if role == "type" else role for role in roles): "to ignore the types"}
+        )
+    nodes = sorted({name for part in parts for _, a, b, _, _ in part for name in (left + a, right + b)})
+    notes += _slips(list(types), "edge types") + _slips(nodes, "ids")
+    shown = [f"line {line}: {left + a!r} – {right + b!r}, of type {t!r}" for t, a, b, _, line in parts[0][:3]]
+
+    ids, tensors = {name: number for number, name in enumerate(nodes)}, []
+    for rows, part in zip(files, parts, strict=True):
+        if line := next((edge[4] for edge in part if edge[0] not in types), None):
+            raise rows.error(f"has a type that no training edge has. Use one of {list(types)[:10]}.", line)
+        numbered = [(types[t], ids[left + a], ids[right + b], label) for t, a, b, label, _ in part]
+        tensors.append(torch.tensor(numbered, dtype=torch.int64).view(-1, 4))
     try:
         if held_out:
-            return assemble(nodes, edge_types, train, held_out[0], held_out[1], notes)
-        return split_edges(nodes, edge_types, train, seed, notes)
+            graph = assemble(nodes, list(types), tensors[0][:, :3], tensors[1], tensors[2], notes)
+        else:
+            graph = split_edges(nodes, list(types), tensors[0][:, :3], seed, notes)
     except GraphError as error:
-        raise GraphError(f"{path}: {error}") from None
+        raise GraphError("\n  ".join([f"{path}: {error} The first edges were read as:", *shown])) from None
+    kept = {name: number for number, name in enumerate(graph.nodes)}
+    example = next((kept[left + edge[1]] for edge in parts[0] if left + edge[1] in kept), 0)
+    return replace(graph, columns=",".join(roles), first_edges=shown, example_node=example)
 
 
-def _find_parts(folder: Path) -> list[Path]:
-    files = sorted(file for file in folder.iterdir() if file.suffix.lower() in _SUFFIXES)
-    paths = []
-    for stems in _PARTS:
-        named = [file for file in files if file.stem.lower() in stems]
-        if not named:
-            raise GraphError(
-                f"{folder}: there is no {stems[0]}.txt (or .csv, .tsv). A folder needs train, valid and "
-                "test; to have one edge list split for you, give the path of that file."
-            )
-        if len(named) > 1:
-            raise GraphError(f"{folder}: there are both {named[0].name} and {named[1].name}. Keep one.")
-        paths += named
-    return paths
-
-
-def _edge_types(train: Columns) -> list[str]:
-    if train.types is None:
-        return [ONLY_TYPE]
-    codes, firsts = np.unique(train.types, return_index=True)
-    if len(codes) > MAX_EDGE_TYPES:
-        cause = f"brings edge type {MAX_EDGE_TYPES + 1} of {len(codes):,}; the limit is {MAX_EDGE_TYPES}."
-        raise train.error(np.sort(firsts)[MAX_EDGE_TYPES], f"{cause} Merge or drop the rare types.")
-    return sorted(train.fields.values[code] for code in codes)
-
-
-def _prefixes(parts: list[Columns], two_sided: bool | None, notes: list[str]) -> list[str]:
-    """What goes before the ids of each node column: their kinds, if two kinds would otherwise merge."""
-    train = parts[0]
-    ids = [_end_names(part, train, ["", ""]) for part in parts]
-    left, right = ({name for ends in ids for name in ends[side].values()} for side in (0, 1))
-    if not (shared := left & right):
-        return ["", ""]
-    example = min(shared)
-    if two_sided or (two_sided is None and train.kinds):
-        first, second = train.kinds or ("left", "right")
-        notes.append(
-            f"took the columns for two kinds of node, so '{first}:{example}' and '{second}:{example}' differ. "
-            "If they are one kind, make the header source,target"
+def _find_part(folder: Path, stems: str) -> Path:
+    found = sorted(
+        file for file in folder.iterdir() if re.fullmatch(rf"(?i)({stems})\.(txt|csv|tsv)", file.name)
+    )
+    if not found:
+        raise GraphError(
+            f"{folder}: there is no {stems.split('|')[0]}.txt (or .csv, .tsv). A folder needs train, valid and "
+            "test; to have one edge list split for you, give the path of that file."
         )
-        return [f"{first}:", f"{second}:"]
-    if two_sided is None and train.kinds is None:
-        notes.append(
-            f"took both columns for one kind of node, so {example!r} is the same node in each. If they hold "
-            "two kinds, make the header user,item, or the scores will mean nothing"
+    if len(found) > 1:
+        raise GraphError(f"{folder}: there are both {found[0].name} and {found[1].name}. Keep one.")
+    return found[0]
+
+
+def _given_roles(rows: Rows, names: Row) -> Row:
+    by_name = picked(names, rows.header)
+    roles = roles_of(by_name or names, any_word=True)
+    if roles is None:
+        raise rows.error(
+            f"columns={','.join(names)!r} must name two columns of nodes, as node,node and user,item do. "
+            "The others are type, label, or - for a column to ignore."
         )
-    return ["", ""]
+    words = [(by_name or names)[end].rstrip(".") for end in ends_of(roles)]
+    if words[0] == words[1] or not (by_name or roles_of(names)):  # the user's own words for the kinds
+        roles = with_kinds(roles, *words)
+    return (*roles[:-1], roles[-1] + "...") if names[-1].endswith("...") else roles
 
 
-def _end_names(part: Columns, train: Columns, prefixes: list[str]) -> list[dict[int, str]]:
-    """For each node column, the name of each code in it."""
-    return [
-        {code: prefix + part.fields.values[code] for code in np.unique(end).tolist()}
-        for prefix, end in zip(prefixes, _ends(part, train), strict=True)
-    ]
+def _held_out_roles(rows: Rows, training: Row) -> Row:
+    unnamed = tuple(role.rstrip(".") for role in training[: rows.width - 1])
+    roles = roles_of(rows.header) or (training if "label" in training else (*unnamed, "label"))
+    if "label" not in roles or len(ends_of(roles)) != 2 or ("type" in roles) != ("type" in training):
+        raise ask(
+            rows, f"must have the columns {','.join(training)}, and a label: 1 for an edge, else 0.", {}
+        )
+    return roles
 
 
-def _ends(part: Columns, train: Columns) -> np.ndarray:
-    """The two node columns, in the order of the training file's."""
-    return part.ends.T[::-1] if part.kinds and part.kinds[::-1] == train.kinds else part.ends.T
+def _edges(rows: Rows, roles: Row, lines_given: bool, training: Row = ()) -> list[Edge]:
+    check_lines(rows, roles, lines_given)
+    first, second = ends_of(roles)
+    if [training[end] for end in ends_of(training)] == [roles[second], roles[first]] != [roles[first]] * 2:
+        first, second = second, first
+    neighbours = slice(second, None if roles[-1].endswith("...") else second + 1)
+    types = rows.column(roles.index("type")) if "type" in roles else ["edge"] * len(rows.body)
+    labels = rows.column(roles.index("label")) if "label" in roles else ["1"] * len(rows.body)
+    meaning = {
+        text: n for text in set(labels) for form, n in _LABELS.items() if re.fullmatch(form, text.lower())
+    }
+    edges = []
+    for (line, row), edge_type, label in zip(rows.body.items(), types, labels, strict=True):
+        if label not in meaning:
+            as_type: Choices = {
+                tuple("type" if role == "label" else role for role in roles): "if that is its type"
+            }
+            doubt = f"has the label {label!r}, which must be 1 for an edge or 0 for none."
+            raise ask(rows, doubt, {} if training or "type" in roles else as_type, line)
+        edges += [(edge_type, row[first], other, meaning[label], line) for other in row[neighbours] if other]
+    return edges
 
 
-def _doubtful(names: list[str], what: str) -> list[str]:
+def _prefixes(train: Rows, roles: Row, parts: list[list[Edge]], notes: list[str]) -> tuple[str, str]:
+    """What goes before the ids at each end: their kinds, if two kinds would otherwise merge."""
+    shared = {edge[1] for part in parts for edge in part} & {edge[2] for part in parts for edge in part}
+    left, right = (roles[end].rstrip(".") for end in ends_of(roles))
+    if not shared or left == right:
+        return "", ""
+    if (left, right) != UNKNOWN_KINDS:
+        return f"{left}:", f"{right}:"
+    one, two = with_kinds(roles, "node", "node"), with_kinds(roles, "user", "item")
+    doubt = f"both columns have the id {min(shared)!r}"
+    if parts[0] and may_be_numbered_apart([edge[1:3] for edge in parts[0]]):
+        choices: Choices = {
+            two: "if they hold two kinds of node, such as users and items",
+            one: "if they hold one kind",
+        }
+        raise ask(train, f"may hold one kind of node or two: {doubt}.", choices)
+    notes.append(
+        f'{doubt}, which is taken for one node. For two kinds of node, set columns="{",".join(two)}"'
+    )
+    return "", ""
+
+
+def _slips(names: list[str], what: str) -> list[str]:
     """Names are taken as written, so point out the ones that may be slips."""
     first: dict[str, str] = {}
-    twins = []
-    for name in names:
-        loose = re.sub(r"\.0*$|\W", "", unicodedata.normalize("NFKC", name).casefold())
-        if loose and first.setdefault(loose, name) != name:
-            twins.append(f"{first[loose]!r} and {name!r}")
+    loose = ((re.sub(r"\.0*$|\W", "", normalize("NFKC", name).casefold()) or name, name) for name in names)
+    twins = [f"{first[key]!r} and {name!r}" for key, name in loose if first.setdefault(key, name) != name]
     notes = [f"kept {len(twins):,} pairs of look-alike {what} apart, such as {twins[0]}"] if twins else []
-    if missing := [first[word] for word in ("na", "nan", "null", "none", "inf") if word in first]:
+    if missing := [first[word] for word in ("na", "nan", "null", "none") if word in first]:
         notes.append(f"took {missing} for {what}, not for missing values")
     if rounded := [name for name in names if re.fullmatch(r"\d([.,]\d+)?[eE]\+\d+", name)]:
         notes.append(f"a spreadsheet may have rounded and merged {what} such as {rounded[0]!r}")
     return notes
-
-
-def _numbered(
-    part: Columns, train: Columns, edge_types: list[str], names: list[dict[int, str]], nodes: dict[str, int]
-) -> Tensor:
-    values = part.fields.values
-
-    def look_up(codes: np.ndarray, numbers: list[int], cause: str) -> np.ndarray:
-        found = np.array(numbers)[codes]
-        if (found < 0).any():
-            edge = (found < 0).argmax()
-            raise part.error(edge, cause.replace("{}", repr(values[codes[edge]]), 1))
-        return found
-
-    if (part.types is None) != (train.types is None):
-        cause = "no type column, but {} has one" if part.types is None else "a type column, but {} has none"
-        raise part.error(0, f"has {cause.format(train.fields.file.path.name)}. Is the label missing?")
-    columns = [np.zeros(len(part.ends), np.int64)]
-    for end, name in zip(_ends(part, train), names, strict=True):
-        columns.append(np.array([nodes.get(name.get(code, ""), -1) for code in range(len(values))])[end])
-    if part.types is not None:
-        types = {name: number for number, name in enumerate(edge_types)}
-        cause = f"has the edge type {{}}, which no training edge has. Use one of {edge_types[:10]}."
-        columns[0] = look_up(part.types, [types.get(value, -1) for value in values], cause)
-    if part.labels is not None:
-        cause = "has the label {}. Write 1 for an edge and 0 for a pair that is not one."
-        columns.append(look_up(part.labels, [_LABELS.get(value.lower(), -1) for value in values], cause))
-    return torch.from_numpy(np.column_stack(columns).astype(np.int64))
