@@ -1,6 +1,5 @@
 """The fused kernels against the torch path."""
 
-import contextlib
 import math
 
 import pytest
@@ -13,6 +12,8 @@ import sparsewise as sw
 from library_tools import assert_identical, stored
 from sparsewise import backends
 from sparsewise.backends import reference
+from sparsewise.backends.backlog import Backlog
+from sparsewise.backends.formula import Formula
 from sparsewise.backends.numba import calls as cpu
 from sparsewise.backends.protocol import Arrays
 
@@ -35,12 +36,12 @@ batch = st.one_of(
 )
 
 
-def run(rule, weight, steps, path=contextlib.nullcontext, layer=sw.Embedding):
+def run(rule, weight, steps, kernels="auto", layer=sw.Embedding):
     """Train a copy of `weight` on pairs of ids and upstream gradients; return its weights and moments."""
     table = layer.from_pretrained(weight.clone(), freeze=False, padding_idx=PADDING)
     make, options = RULES[rule]
     optimizer = make(table.parameters(), lr=0.01, **options)
-    with path():
+    with backends.using(kernels):
         if rule.startswith("match_dense"):
             optimizer.match_dense(table)
         for ids, upstream in steps:
@@ -61,7 +62,7 @@ def test_training_agrees(rule, dtype, batches, width, awkward):
         steps.append(
             (ids.int().repeat_interleave(2)[::2], upstream.T.contiguous().T) if awkward else (ids, upstream)
         )
-    fused, plain = run(rule, weight, steps), run(rule, weight, steps, backends.torch_only)
+    fused, plain = run(rule, weight, steps), run(rule, weight, steps, "torch")
     # In 16 bits, a last-digit difference before rounding can move a weight to its neighbour.
     tolerance = max(2 * torch.finfo(dtype).eps, 1e-11 if dtype == torch.float64 else 2e-5)
     torch.testing.assert_close(fused, plain, rtol=tolerance, atol=tolerance)
@@ -118,7 +119,7 @@ def test_nan_and_inf_spread_as_on_the_torch_path(rule, bad, dtype):
     weight, upstream = torch.randn(ROWS, 5).to(dtype), torch.randn(3, 5).to(dtype)
     weight[2, 0] = upstream[0, 1] = bad
     steps = [(torch.tensor([0, 1, 2]), upstream), (torch.tensor([0, 4, 5]), torch.ones_like(upstream))]
-    fused, plain = run(rule, weight, steps), run(rule, weight, steps, backends.torch_only)
+    fused, plain = run(rule, weight, steps), run(rule, weight, steps, "torch")
     assert not fused["weight"][0, 1].isfinite()
     torch.testing.assert_close(fused, plain, rtol=2e-3, atol=2e-3, equal_nan=True)
 
@@ -143,7 +144,7 @@ def test_the_bits_are_the_same_at_any_thread_count(rule, dtype, layer):
     assert_identical(results[1:], [results[0]] * 2)
     torch.testing.assert_close(
         results[0]["weight"],
-        run(rule, weight, steps, backends.torch_only, layer)["weight"],
+        run(rule, weight, steps, "torch", layer)["weight"],
         rtol=0.02,
         atol=0.02 if dtype.itemsize == 2 else 1e-4,
     )
@@ -216,3 +217,30 @@ def test_state_that_was_cast_between_steps_is_read_as_what_it_is():
 def test_a_table_that_is_not_contiguous_trains_the_same():
     weight, steps = torch.randn(ROWS, 6), [(torch.tensor([1, 5, 1]), torch.randn(3, 6))] * 2
     torch.testing.assert_close(run("Adam", weight.T.contiguous().T, steps), run("Adam", weight, steps))
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-8, 1e-2])
+@pytest.mark.parametrize(("mean_keep", "square_keep"), [(0.9, 0.999), (0.95, 0.9), (0.8, None)])
+def test_the_two_histories_agree_from_the_first_step_until_they_wrap(mean_keep, square_keep, eps):
+    formula = Formula(0.0, decay=0.1, mean_keep=mean_keep, mean_gain=1 - mean_keep, mean_share=1.0, eps=eps)
+    if square_keep:
+        formula = formula._replace(square_keep=square_keep, square_gain=1 - square_keep, debias=1.0)
+    backlogs, row = [], torch.tensor([0])
+    for backend in cpu, reference:
+        backlogs.append(Backlog.empty(1, row.device, None))
+        table = Arrays(
+            *torch.ones(2 + bool(square_keep), 1, 1), step=torch.zeros(()).double(), backlog=backlogs[-1]
+        )
+        for step in range(270):
+            backend.step(table, row, torch.ones(1, 1), formula._replace(lr=0.01 * (step % 7)), None)
+    torch.testing.assert_close(*backlogs, rtol=1e-6, atol=1e-12)
+
+
+@pytest.mark.parametrize("backend", [cpu, reference], ids=["numba", "torch"])
+def test_a_shard_rounds_as_the_whole_table_does(backend):
+    whole, gradient = torch.randn(ROWS, 40).bfloat16(), torch.randn(ROWS, 40).bfloat16()
+    shard = whole[2::3].clone()
+    for weight, first_row, row_step in (whole, 0, 1), (shard, 2, 3):
+        table = Arrays(weight, step=torch.zeros(()).double(), first_row=first_row, row_step=row_step)
+        backend.step(table, torch.arange(len(weight)), gradient[first_row::row_step], Formula(1e-3), None)
+    assert torch.equal(shard, whole[2::3])

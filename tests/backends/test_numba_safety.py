@@ -2,7 +2,6 @@
 
 import errno
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -10,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from llvmlite.binding import llvm_version_info
 from torch import nn
 
 import sparsewise as sw
@@ -163,29 +161,6 @@ for ids in torch.randint(9000, (2, 9000)):
 print(table.weight.view(torch.int32).sum().item())
 """
     assert python(script, NUMBA_CPU_NAME="generic") == python(script)
-
-
-@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="reads x86 instructions")
-@pytest.mark.parametrize(
-    ("processor", "instruction"),
-    [
-        ("znver2", "prefetchnta"),
-        ("znver3", "prefetcht1"),
-        ("znver5", "prefetcht0"),
-        ("icelake-server", "prefetcht0"),
-        ("generic", "prefetcht1"),
-    ],
-)
-def test_each_processor_gets_the_prefetch_that_suits_it(processor, instruction):
-    if processor == "znver5" and llvm_version_info < (19,):
-        pytest.skip("this LLVM does not know Zen 5")
-    script = """
-import re, numba
-from sparsewise.backends.numba.prefetching import prefetch
-ask = numba.njit("void(CPointer(float32))", no_cpython_wrapper=True)(lambda row: prefetch((row,), 0))
-print(*set(re.findall(r"\\tprefetch\\w+", ask.inspect_asm(ask.signatures[0]))))
-"""
-    assert python(script, NUMBA_CPU_NAME=processor).split() == [instruction]
 
 
 def test_the_kernels_free_what_they_allocate():

@@ -45,11 +45,11 @@ def _ids(ids: Tensor) -> Tensor:
 
 
 def _addresses(table: Arrays, shape: torch.Size) -> tuple[Any, ...]:
-    """The arguments of `table_at`."""
-    weight, mean, square, _, _, _, slots, step, backlog, seed, _, _ = table
+    """The fields of `table.Addresses`."""
+    weight, mean, square, slots, step = table.weight, table.mean, table.square, table.slots, table.step
     behind: tuple[Any, ...] = _NO_BACKLOG
-    if backlog is not None:
-        last, history, clock = backlog
+    if table.backlog is not None:
+        last, history, clock = table.backlog
         behind = last.data_ptr(), history.data_ptr(), history.shape[0], clock.data_ptr()
     return (
         *_DTYPES[weight.dtype],
@@ -61,7 +61,9 @@ def _addresses(table: Arrays, shape: torch.Size) -> tuple[Any, ...]:
         None if slots is None else slots.data_ptr(),
         *behind,
         0 if step is None else step.data_ptr(),
-        seed,
+        table.seed,
+        table.first_row,
+        table.row_step,
     )
 
 
@@ -164,14 +166,14 @@ def catch_up(table: Arrays, rows: Tensor) -> None:
 def step(table: Arrays, rows: Tensor, gradient: Tensor, formula: Formula, skip: Tensor | None) -> None:
     if skip is not None and skip.item():
         return
-    weight, _, _, row_square, peak, velocity, _, _, backlog, *_ = table
-    if backlog is not None and (due := backlog.due()) is not None:
+    row_square, peak, velocity = table.row_square, table.peak, table.velocity
+    if table.backlog is not None and (due := table.backlog.due()) is not None:
         catch_up(table, due)
     rows, gradient = _ids(rows), gradient.contiguous()
     stepping.update(
         OPENMP,
         allowed(),
-        _addresses(table, weight.shape),
+        _addresses(table, table.weight.shape),
         tuple(map(float, formula)),
         rows.data_ptr(),
         rows.numel(),

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from sparsewise.backends.backlog import (
     ANCHOR,
@@ -25,7 +23,6 @@ from sparsewise.backends.backlog import (
     WEIGHT_MEAN,
     WEIGHT_WEIGHT,
     WORTH_A_PAIR,
-    Backlog,
 )
 from sparsewise.backends.formula import Coefficients
 from sparsewise.backends.numba.jit import cached, inner
@@ -119,10 +116,3 @@ def advance(history: np.ndarray, clock: np.ndarray, f: Coefficients, drifts: boo
         while first_open < now and not (drifts and _drifts(history[first_open % ring])):
             first_open += 1
     clock[0], clock[1] = now, first_open
-
-
-def advanced(backlog: Backlog, f: Coefficients, drifts: bool, double: bool) -> list[partial[torch.Tensor]]:
-    """The writes that make `advance`, for a backend that commits them together with its own."""
-    history, clock = backlog.history.clone(), backlog.clock.clone()
-    advance(history.numpy(), clock.numpy(), f, drifts, double)
-    return [partial(backlog.history.copy_, history), partial(backlog.clock.copy_, clock)]

@@ -12,12 +12,22 @@ from typing import Any
 import numba
 from filelock import FileLock  # torch brings it
 from numba.core.caching import FunctionCache
+from numba.core.compiler import Compiler
 
 # Without reference counting: threads would fight over each array's counter once a row.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 inner: Callable[..., Any] = functools.partial(
     numba.njit, forceinline=True, no_cpython_wrapper=True, **OPTIONS
 )
+
+
+class NoOverlap(Compiler):
+    """Promises that a function's pointers do not overlap, so that even a short loop over them vectorises."""
+
+    def define_pipelines(self) -> Any:
+        self.state.flags.noalias = True
+        return super().define_pipelines()
+
 
 # numba's cache notices changes to a function's own file, but not to the files that it calls into.
 _FILES = sorted(

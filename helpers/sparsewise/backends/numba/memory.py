@@ -1,9 +1,10 @@
-"""Raw access to rows from compiled code: addresses, pointers, copies and bit casts."""
+"""Raw access to rows from compiled code: addresses, pointers, prefetching, copies and bit casts."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -15,6 +16,9 @@ from sparsewise.backends.numba.jit import inner
 CACHE_LINE = 64  # bytes
 _STREAMED_AT_ONCE = 32  # bytes
 _WORTH_STREAMING = 2 << 20  # bytes a thread: more than its own cache holds
+_BYTES_AHEAD = 8192  # between asking for a row and using it
+_PREFETCHED_BYTES = 1024  # the hardware follows a longer row by itself
+_SECOND_LEVEL = 2  # the cache that a prefetch fills
 
 
 @intrinsic
@@ -51,18 +55,62 @@ def row_of(_: Any, array: Any, index: Any) -> Any:
     return types.CPointer(array.dtype)(array, index), emit
 
 
+@inner
+def mapped(places: Any, index: int) -> Any:
+    if places is None:
+        return np.int64(index)
+    return np.int64(places[index])
+
+
 @intrinsic
-def itemsize(_: Any, pointers: Any) -> Any:
+def _count(_: Any, arrays: Any) -> Any:
+    """How many are not None."""
+    count = sum(array != types.none for array in arrays)
+    return types.intp(arrays), lambda context, *_: context.get_constant(types.intp, count)
+
+
+@intrinsic
+def _itemsize(_: Any, pointers: Any) -> Any:
     """The largest behind these pointers. Unlike an array's `itemsize` it is a constant, and cheap to divide by."""
     size = max(pointer.dtype.bitwidth // 8 for pointer in pointers if pointer != types.none)
     return types.intp(pointers), lambda context, *_: context.get_constant(types.intp, size)
 
 
+@intrinsic
+def prefetch(_: Any, pointers: Any, index: Any) -> Any:
+    """Ask for `pointer[index]` of each pointer in a tuple that is not None. Any address is safe to ask for."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        int32 = ir.IntType(32)
+        to_read, as_data = int32(0), int32(1)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
+        for pointer_type, pointer in zip(pointers, cgutils.unpack_tuple(builder, arguments[0]), strict=True):
+            if pointer_type != types.none:
+                address = builder.bitcast(builder.gep(pointer, [arguments[1]]), cgutils.voidptr_t)
+                builder.call(function, [address, to_read, int32(_SECOND_LEVEL), as_data])
+        return context.get_dummy_value()
+
+    return types.none(pointers, types.intp), emit
+
+
 @inner
-def mapped(sources: Any, index: int) -> int:
-    if sources is None:
-        return index
-    return sources[index]
+def prefetch_rows(rows: Any, width: int) -> None:
+    """A cache line of each row in turn, so that the waits for their pages overlap."""
+    count, in_line = min(width, _PREFETCHED_BYTES // _itemsize(rows)), CACHE_LINE // _itemsize(rows)
+    column = 0
+    while column < count:
+        prefetch(rows, column)
+        column += in_line
+    if column != count:  # such rows straddle lines
+        prefetch(rows, count - 1)
+
+
+@inner
+def look_ahead(array: Any, together: Any) -> int:
+    """How many rows early to ask for a row like this array's, from each of the arrays `together`."""
+    size = min(max(array.strides[0], 2 * CACHE_LINE), _PREFETCHED_BYTES)
+    return _BYTES_AHEAD // (size * _count(together))
 
 
 @inner
@@ -90,7 +138,7 @@ def _stream(_: Any, source: Any, target: Any, size: Any) -> Any:
 @inner
 def copy(source: Any, target: Any, count: int, streaming: bool) -> None:
     if streaming:
-        _stream(source, target, count * itemsize((target,)))
+        _stream(source, target, count * _itemsize((target,)))
     else:
         for index in range(count):
             target[index] = source[index]

@@ -133,13 +133,3 @@ def _store(work: Any, row: Any, width: Any, key: Any) -> Any:
             row[column] = encode(value)
 
     return rounded
-
-
-@inner
-def noise_key(seed: int, steps_taken: int, stepped: bool) -> int:
-    return _mix(_mix(seed) + steps_taken + 1 if stepped else ~(_mix(seed) + steps_taken))
-
-
-@inner
-def row_key(key: int, row: int) -> int:
-    return _mix(_mix(np.int64(row)) + key)

@@ -7,9 +7,16 @@ from typing import Any
 import numpy as np
 
 from sparsewise.backends.numba.jit import cached, inner
-from sparsewise.backends.numba.memory import array_at, copy, mapped, row_of, worth_streaming
+from sparsewise.backends.numba.memory import (
+    array_at,
+    copy,
+    look_ahead,
+    mapped,
+    prefetch_rows,
+    row_of,
+    worth_streaming,
+)
 from sparsewise.backends.numba.precision import widen, write
-from sparsewise.backends.numba.prefetching import look_ahead, prefetch_rows, prefetch_scattered
 from sparsewise.backends.numba.threads import scratch_rows, share, split
 
 _BLOCK_ELEMENTS = 256  # sums are written a few at a time, so that reading goes on meanwhile
@@ -41,21 +48,19 @@ def _add_up(
     """One thread sums each id's rows in batch order, so the thread count cannot change a bit."""
     order, starts = row_of(groups, 0), row_of(groups, 2)
     distinct, width = sums.shape
-    first, stop = (
-        _first_of_part(starts, distinct, part, parts),
-        _first_of_part(starts, distinct, part + 1, parts),
-    )
-    early, final = look_ahead(values, 1), starts[distinct] - 1
+    stop = _first_of_part(starts, distinct, part + 1, parts)
+    early, final = look_ahead(values, (values,)), starts[distinct] - 1
     totals = row_of(scratch, part)
-    for start in range(first, stop, block):
+    for start in range(_first_of_part(starts, distinct, part, parts), stop, block):
         end, index = min(start + block, stop), start
         for element in range((end - start) * width):
             totals[element] = 0
         # One loop for a block of ids: how often each repeats is a branch that no processor predicts.
         for place in range(starts[start], starts[end]):
-            prefetch_scattered(values, order, sources, place, final, early)
+            soon = mapped(sources, order[min(place + early, final)])
+            prefetch_rows((row_of(values, soon),), width)
             if not streaming:
-                prefetch_rows((row_of(sums, index + early),), width, 0)
+                prefetch_rows((row_of(sums, index + early),), width)
             position = order[place]
             addend, offset = row_of(values, mapped(sources, position)), (index - start) * width
             for column in range(width):
