@@ -7,6 +7,7 @@ from sparsewise.grad.ownership import coalesce_grads_
 from sparsewise.nn.collection import EmbeddingCollection
 from sparsewise.nn.layers import Embedding, EmbeddingBag
 from sparsewise.nn.lookups import rows
+from sparsewise.nn.plain import plain
 from sparsewise.nn.sparsify import sparsify, split_parameters
 from sparsewise.optim._optimizers import SGD, Adagrad, Adam, AdamW, RMSprop
 from sparsewise.optim.combine import combine
@@ -30,6 +31,7 @@ __all__ = [
     "combine",
     "diagnose",
     "distributed",
+    "plain",
     "plan_memory",
     "rows",
     "sparsify",

@@ -1,11 +1,13 @@
 """A collection is its separate layers, in one parameter."""
 
 import copy
+import pickle
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors import torch as safetensors
 from torch import nn
 
 import sparsewise as sw
@@ -67,13 +69,59 @@ def test_an_id_outside_its_own_table_raises_and_names_it(backend, mode, bad):
             tables(wrong)
 
 
-@pytest.mark.parametrize("offsets", [[1, 2], [0, 4]])
-def test_a_bag_cannot_reach_into_another_tables_ids(offsets):
-    ids = torch.zeros(3, dtype=torch.int64)
-    with pytest.raises(RuntimeError, match="offsets"):
-        sw.EmbeddingCollection(SIZES, 3, "sum")(
-            {"item": ids[None], "user": (ids, torch.tensor(offsets)), "a tag": ids[None]}
+@pytest.mark.parametrize("offsets", [[1, 2], [0, 4], [0, 2, 1], [0, -1], []], ids=str)
+@pytest.mark.parametrize("order", [["item", "user", "a tag"], ["item", "user"]], ids=["middle", "last"])
+def test_a_bag_cannot_reach_into_another_tables_ids(backend, order, offsets):
+    if backend.NAME == "torch" and torch.get_default_device().type == "cuda":
+        pytest.skip("torch asserts on the device")
+    tables, ids = sw.EmbeddingCollection(SIZES, 3, "sum"), torch.zeros(3, dtype=torch.int64)
+    named = dict.fromkeys(order, ids[None]) | {"user": (ids, torch.tensor(offsets).long())}
+    with pytest.raises(RuntimeError, match="'user': its offsets must start at 0 and rise, within its 3 ids"):
+        tables(named)
+    with pytest.raises(RuntimeError, match="within its 0 ids"):
+        tables({"user": (ids[:0], torch.tensor([0, 1]))})
+
+
+def jagged(values, lengths):
+    return torch.nested.nested_tensor_from_jagged(values, torch.tensor([0, *lengths]).cumsum(0))
+
+
+@pytest.mark.parametrize("learned", [False, True])
+def test_bags_take_weights_and_jagged_ids(device, learned):
+    layers, ids = layers_of("sum"), stacked(2, 4)
+    tables, weights = sw.EmbeddingCollection.from_layers(layers), torch.rand(2, 3, 4, requires_grad=learned)
+    tags, tag_weights = jagged(ids[0, 2], [1, 0, 3]), weights[0, 2]
+    named = {"a tag": tags, "item": ids[:, 1], "user": (ids[0, 0], torch.tensor([0, 3]))}
+    named_weights = {
+        "user": weights[1, 0],
+        "a tag": torch.nested.nested_tensor_from_jagged(tag_weights, tags.offsets()),
+    }
+    found = [*tables(ids, weights).unbind(1), *tables(named, per_sample_weights=named_weights).values()]
+    expected = [layer(ids[:, n], None, weights[:, n]) for n, layer in enumerate(layers.values())]
+    expected.append(layers["a tag"](tags.values(), tags.offsets()[:-1], tag_weights))
+    expected += [layers["item"](ids[:, 1]), layers["user"](*named["user"], weights[1, 0])]
+    torch.testing.assert_close(found, expected)
+    gradients = [
+        torch.autograd.grad(
+            torch.cat(each).sin().sum(), [*model.parameters(), *[weights] * learned], None, True
         )
+        for each, model in ((found, tables), (expected, layers))
+    ]
+    torch.testing.assert_close(gradients[0][0].to_dense(), torch.cat(gradients[1][:3]))
+    torch.testing.assert_close(gradients[0][1:], gradients[1][3:])
+
+
+@pytest.mark.parametrize("mode", [None, "mean"])
+def test_jagged_ids_with_gaps_and_a_single_id(mode):
+    layers, padded, lengths = layers_of(mode), torch.randint(7, (3, 4)), torch.tensor([2, 1, 3])
+    tables, ids = (
+        sw.EmbeddingCollection.from_layers(layers),
+        torch.nested.narrow(padded, 1, 0, lengths, layout=torch.jagged),
+    )
+    expected = [layers["user"](row[None])[0] for row in ids.unbind()]
+    torch.testing.assert_close(list(tables({"user": ids})["user"].unbind()), expected)
+    if mode is None:
+        assert torch.equal(tables({"user": torch.tensor(3)})["user"], layers["user"].weight[3])
 
 
 @pytest.mark.parametrize(
@@ -81,6 +129,28 @@ def test_a_bag_cannot_reach_into_another_tables_ids(offsets):
     [
         (lambda: sw.EmbeddingCollection({}, 3), ValueError, "name and rows"),
         (lambda: sw.EmbeddingCollection({"a": 0}, 3), ValueError, "name and rows"),
+        (
+            lambda: sw.EmbeddingCollection(SIZES, dict.fromkeys(SIZES, 3)),
+            TypeError,
+            "one collection for each",
+        ),
+        (
+            lambda: sw.EmbeddingCollection(SIZES, 3, "max")(stacked(2, 2), torch.ones(2, 3, 2)),
+            ValueError,
+            "'sum'",
+        ),
+        (
+            lambda: sw.EmbeddingCollection(SIZES, 3, "sum")(stacked(2, 4), torch.ones(3, 2, 4)),
+            ValueError,
+            "shape",
+        ),
+        (lambda: sw.EmbeddingCollection(SIZES, 3, "sum")({}, {"user": torch.ones(1)}), KeyError, "no ids"),
+        (lambda: sw.EmbeddingCollection(SIZES, 3)({"user": [1, 2, 3]}), TypeError, "as a tensor"),
+        (
+            lambda: setattr(sw.EmbeddingCollection(SIZES, 3), "weight", nn.Parameter(torch.ones(25, 3))),
+            ValueError,
+            "build a larger",
+        ),
         (lambda: sw.EmbeddingCollection(SIZES, 3, "avg"), ValueError, "Unknown mode"),
         (lambda: sw.EmbeddingCollection(SIZES, 3)(torch.zeros(4, 2).long()), ValueError, r"\[batch, 3\]"),
         (lambda: sw.EmbeddingCollection(SIZES, 3)(torch.zeros(4, 3)), TypeError, "ids.long"),
@@ -118,3 +188,58 @@ def test_it_is_saved_copied_and_made_on_the_meta_device_as_a_layer_is():
     loaded.load_state_dict(tables.state_dict(), assign=True)
     assert torch.equal(loaded(ids), tables(ids)) and torch.equal(copy.deepcopy(tables)(ids), tables(ids))
     assert sw.split_parameters(tables) == ([tables.weight], [])
+
+
+ROUTES = {
+    "as it is": lambda saved: saved,
+    "safetensors": lambda saved: safetensors.load(safetensors.save(saved)),
+    "cast": lambda saved: {key: value.bfloat16() for key, value in saved.items()},
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(
+    "other", [{"item": 20, "usér": 30}, {"usér": 20, "item": 30}, {"usér": 30, "shop": 20}], ids=str
+)
+def test_a_checkpoint_of_other_tables_is_refused_before_any_row_changes(route, other):
+    saved = ROUTES[route](nn.Sequential(sw.EmbeddingCollection({"usér": 30, "item": 20}, 2)).state_dict())
+    wrong, right = (
+        nn.Sequential(sw.EmbeddingCollection(each, 2)) for each in (other, {"usér": 30, "item": 20})
+    )
+    before = wrong[0].weight.detach().clone()
+    with pytest.raises(ValueError, match=r"holds the tables {'usér': 30, 'item': 20}"):
+        wrong.load_state_dict(saved, strict=False)
+    assert torch.equal(wrong[0].weight, before)
+    right.load_state_dict(saved)
+    assert torch.equal(right[0].weight, saved["0.weight"].float())
+
+
+def test_a_checkpoint_without_names_loads():
+    tables, rows = sw.EmbeddingCollection(SIZES, 3), torch.randn(20, 3)
+    tables.load_state_dict({"weight": rows})
+    assert torch.equal(tables.table("item"), rows[7:8])
+
+
+def assigned(tables):
+    tables.load_state_dict({"weight": torch.ones(20, 3)}, assign=True)
+    return tables
+
+
+@pytest.mark.parametrize("swapping", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        copy.deepcopy,
+        lambda tables: pickle.loads(pickle.dumps(tables)),
+        nn.Module.double,
+        lambda tables: tables.to("meta").to_empty(device="cpu"),
+        assigned,
+    ],
+)
+def test_the_parameter_keeps_the_tables_sizes(change, swapping):
+    torch.__future__.set_swap_module_params_on_conversion(swapping)
+    try:
+        tables = change(sw.EmbeddingCollection(SIZES, 3))
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert list(tables.weight.table_sizes.items()) == list(SIZES.items())

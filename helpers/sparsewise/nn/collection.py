@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,17 @@ from sparsewise.nn import lookups
 from sparsewise.nn.layers import Embedding
 
 Ids = Tensor | tuple[Tensor, Tensor]  # for bags, also ids and their offsets
+_USE_PLAIN = (
+    "TorchScript and torch.fx cannot follow an EmbeddingCollection. Give them sparsewise.plain(model)."
+)
+
+
+class _Request(NamedTuple):
+    """What one table is asked for."""
+
+    ids: Tensor  # flat
+    offsets: Tensor | None
+    weights: Tensor | None
 
 
 class EmbeddingCollection(Embedding):
@@ -28,7 +39,8 @@ class EmbeddingCollection(Embedding):
     torch.Size([3, 64])
 
     With a `mode`, ids of shape [batch, tables, bag] are pooled over their last dimension. In a dict, a table's
-    bags are then ids of shape [batch, bag], or `(ids, offsets)`.
+    bags are then ids of shape [batch, bag], jagged ids, or `(ids, offsets)`. `per_sample_weights` has the form
+    of the ids: a tensor, or a dict for the tables that have weights.
     """
 
     def __init__(
@@ -46,51 +58,19 @@ class EmbeddingCollection(Embedding):
             raise ValueError(
                 f"Got the sizes {sizes!r}. Pass each table's name and rows, as in {{'user': 1000}}."
             )
+        if isinstance(embedding_dim, Mapping | list | tuple):
+            raise TypeError(f"Got the widths {embedding_dim}. Make one collection for each width.")
         if mode not in (None, "sum", "mean", "max"):
             raise ValueError(f"Unknown mode {mode!r}. Choose 'sum', 'mean' or 'max' for bags, or None.")
         self.sizes, self.mode = {name: int(size) for name, size in sizes.items()}, mode
         *starts, total = 0, *itertools.accumulate(self.sizes.values())
         self.starts = dict(zip(self.sizes, starts, strict=True))
         super().__init__(total, embedding_dim, device=device, dtype=dtype)
-        self._place_spans()
-
-    def _place_spans(self) -> None:
-        # Not a buffer, which `to_empty` would wipe and DDP would send on each step.
-        self._spans = torch.tensor(
-            [[*self.starts.values()], [*self.sizes.values()]], device=self.weight.device
-        )
-
-    def _apply(self, *arguments: Any, **options: Any) -> Any:
-        super()._apply(*arguments, **options)
-        self._place_spans()
-        return self
 
     @classmethod
     def from_layers(cls, layers: Mapping[str, nn.Embedding | nn.EmbeddingBag]) -> EmbeddingCollection:
         """Copy layers that agree in width, mode, dtype and device."""
-        kinds = set()
-        for name, layer in layers.items():
-            if not isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-                raise TypeError(
-                    f"{name!r} is a {type(layer).__name__}. Pass Embedding or EmbeddingBag layers."
-                )
-            for option, plain in ("padding_idx", None), ("max_norm", None), ("scale_grad_by_freq", False):
-                if getattr(layer, option) is not plain:
-                    raise ValueError(
-                        f"{name!r} has {option}, which a collection lacks. Keep it as its own layer."
-                    )
-            if getattr(layer, "include_last_offset", False):
-                raise ValueError(f"{name!r} has include_last_offset. Turn it off, and pass offsets[:-1].")
-            weight = layer.weight
-            kinds.add(
-                (
-                    weight.shape[1],
-                    getattr(layer, "mode", None),
-                    weight.dtype,
-                    weight.device,
-                    weight.requires_grad,
-                )
-            )
+        kinds = {_kind_of(name, layer) for name, layer in layers.items()}
         if len(kinds) != 1 or len({id(layer.weight) for layer in layers.values()}) < len(layers):
             raise ValueError(
                 "The layers must have weights of their own, and one width, mode, dtype, device and requires_grad; "
@@ -112,82 +92,221 @@ class EmbeddingCollection(Embedding):
             raise KeyError(f"There is no table {name!r}. Choose from {', '.join(map(repr, self.sizes))}.")
         return name
 
-    def forward(self, input: Tensor | Mapping[str, Ids]) -> Any:
-        if self._spans.device != self.weight.device:  # the weight was assigned
-            self._place_spans()
-        try:
-            return self._stacked(input) if isinstance(input, Tensor) else self._named(input)
-        except IndexError:
-            by_name = (
-                input
-                if isinstance(input, Mapping)
-                else dict(zip(self.sizes, input.unbind(-2 if self.mode else -1), strict=True))
+    def extra_repr(self) -> str:
+        return f"{self.sizes}, {self.embedding_dim}, mode={self.mode!r}"
+
+    # Which rows are whose: the parameter tells the optimizer, and the state_dict tells whoever loads it.
+
+    def _describe_weight(self) -> None:
+        if (weight := self._parameters.get("weight")) is not None:
+            vars(weight)["table_sizes"] = self.sizes
+            self._place_spans(weight.device)
+
+    def _place_spans(self, device: torch.device) -> None:
+        # Not a buffer, which `to_empty` would wipe and DDP would send on each step.
+        self._spans = torch.tensor([[*self.starts.values()], [*self.sizes.values()]], device=device)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight" and param is not None and param.dim() == 2 and len(param) > self.num_embeddings:
+            raise ValueError(
+                f"The tables {self.sizes} cannot take a weight of {len(param)} rows. To grow them, build a larger "
+                "collection, and copy each `table(name)` into it."
             )
-            for name, given in by_name.items():
-                ids = given if isinstance(given, Tensor) else given[0]
-                if ((ids < 0) | (ids >= self.sizes[name])).any():
-                    raise IndexError(f"Table {name!r}: {out_of_range(ids, self.sizes[name])}") from None
+        super().register_parameter(name, param)
+        self._describe_weight()
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        super()._apply(*arguments, **options)
+        self._describe_weight()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._describe_weight()
+
+    def _layout(self) -> str:
+        return "{" + ", ".join(f"'{name}': {size}" for name, size in self.sizes.items()) + "}"
+
+    def get_extra_state(self) -> Tensor:
+        """As text in a tensor, because safetensors takes nothing else."""
+        return torch.tensor([*self._layout().encode()], dtype=torch.uint8, device=self._spans.device)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Another order is refused, not sorted out: the layers that follow have learned the columns' order."""
+        if state.is_meta:
+            return
+        saved = bytes(map(round, state.tolist())).decode()  # a checkpoint may have been cast, or averaged
+        if saved != self._layout():
+            raise ValueError(
+                f"The checkpoint holds the tables {saved}, but this collection has {self._layout()}. Build it with "
+                "the checkpoint's names and sizes, in that order."
+            )
+
+    def _load_from_state_dict(self, saved: Any, prefix: str, *rest: Any) -> None:
+        key = f"{prefix}_extra_state"
+        saved = {key: self.get_extra_state(), **saved}  # a checkpoint may lack the names
+        self.set_extra_state(saved[key])  # torch would ask only after it has copied the rows
+        super()._load_from_state_dict(saved, prefix, *rest)
+        self._describe_weight()
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError(_USE_PLAIN)
+
+    # Lookups. A bad id or offset becomes an id past the last table, so one check finds it with no further wait.
+
+    def forward(self, input: Tensor | Mapping[str, Ids], per_sample_weights: Any = None) -> Any:
+        if isinstance(self.weight, torch.fx.Proxy):
+            raise TypeError(_USE_PLAIN)
+        if self._spans.device != self.weight.device:  # the weight was moved behind the layer's back
+            self._place_spans(self.weight.device)
+        named = isinstance(input, Mapping)
+        if per_sample_weights is not None:
+            if self.mode != "sum":
+                raise ValueError(f"per_sample_weights need mode='sum', as in torch, not {self.mode!r}.")
+            if isinstance(per_sample_weights, Mapping) != named:
+                raise TypeError("Pass ids and per_sample_weights alike: two tensors, or two dicts.")
+        try:
+            if isinstance(input, Mapping):
+                return self._named(input, per_sample_weights or {})
+            return self._stacked(input, per_sample_weights)
+        except IndexError:
+            self._name_the_mistake(input)
             raise
 
-    def _stacked(self, ids: Tensor) -> Tensor:
+    def _gather(self, ids: Tensor) -> Tensor:
+        return lookups.embedding(ids, self.weight, sparse=self.sparse)
+
+    def _pool(self, ids: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
+        return lookups.embedding_bag(
+            ids,
+            self.weight,
+            offsets,
+            mode=self.mode,
+            sparse=self.sparse,
+            per_sample_weights=per_sample_weights,
+        )
+
+    def _shifted(self, ids: Tensor, start: Tensor, size: Tensor) -> Tensor:
+        # Not -1, which ONNX takes for the last row.
+        return (ids + start).masked_fill_((ids < 0) | (ids >= size), self.num_embeddings)
+
+    def _stacked(self, ids: Tensor, weights: Tensor | None) -> Tensor:
+        _check_ids(ids, weights)
         place = -2 if self.mode else -1
-        if ids.dim() < -place or ids.shape[place] != len(self.sizes):
+        if ids.is_nested or ids.dim() < -place or ids.shape[place] != len(self.sizes):
             raise ValueError(
                 f"Got ids of shape {tuple(ids.shape)}. Pass [batch, {len(self.sizes)}{', bag' if self.mode else ''}], "
                 "with the tables in their order, or a dict."
             )
         if self.mode is None:
-            return self._gather(_shifted(ids, *self._spans))
-        shifted = _shifted(ids, *self._spans[:, :, None])
-        return self._pool(shifted.flatten(0, -2), None, None).view(*ids.shape[:-1], self.embedding_dim)
+            return self._gather(self._shifted(ids, *self._spans))
+        bags = self._shifted(ids, *self._spans[:, :, None]).flatten(0, -2)
+        pooled = self._pool(bags, None, None if weights is None else weights.flatten(0, -2))
+        return pooled.view(*ids.shape[:-1], self.embedding_dim)
 
-    # Every lookup passes through one of these two, which a sharded collection overrides.
-    def _gather(self, ids: Tensor) -> Tensor:
-        return super().forward(ids)
-
-    def _pool(self, ids: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
-        return lookups.embedding_bag(
-            ids, self.weight, offsets, mode=self.mode, sparse=self.sparse, per_sample_weights=weights
-        )
-
-    def _named(self, named: Mapping[str, Ids]) -> dict[str, Tensor]:
-        flat, spans, offsets, firsts, shapes, before = [], [], [], [], [], 0
-        columns = dict(zip(self.sizes, self._spans.split(1, 1), strict=True))
-        for name, given in named.items():
-            ids, starts = (given, None) if isinstance(given, Tensor) else given
-            if ids.dim() != (2 if starts is None else 1) if self.mode else starts is not None:
-                raise ValueError(
-                    f"Table {name!r}: bags need a mode, and ids of shape [batch, bag] or (ids, offsets)."
-                )
-            if self.mode and starts is None:
-                starts = torch.arange(ids.shape[0], device=ids.device) * ids.shape[1]
-            elif starts is not None:
-                firsts.append(starts[:1] if len(starts) else starts.new_full((1,), ids.numel()))
-            if starts is not None:
-                offsets.append(starts + before)
-            flat.append(ids.reshape(-1))
-            spans.append(columns[self._known(name)].expand(2, ids.numel()))
-            shapes.append(ids.shape if starts is None else starts.shape)
-            before += ids.numel()
+    def _named(self, named: Mapping[str, Any], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if stray := [name for name in weights if name not in named]:
+            raise KeyError(f"Got per_sample_weights for {stray}, but no ids.")
         if not named:
             return {}
-        ids = _shifted(torch.cat(flat), *torch.cat(spans, 1))
-        starts = torch.cat(offsets) if self.mode else None
-        if firsts and starts is not None:  # or a bag would reach into another table's ids
-            valid = (torch.cat(firsts) == 0).all() & (starts.diff() >= 0).all()
-            _torch.assert_without_waiting(
-                valid, "Each table's offsets must start at 0 and rise, within its ids."
+        requests = [self._request(name, given, weights.get(name)) for name, given in named.items()]
+        columns = dict(zip(self.sizes, self._spans.split(1, 1), strict=True))
+        counts = [request.ids.numel() for request in requests]
+        spans = [columns[name].expand(2, count) for name, count in zip(named, counts, strict=True)]
+        ids = self._shifted(torch.cat([request.ids for request in requests]), *torch.cat(spans, 1))
+        if self.mode is None:
+            parts = self._gather(ids).split(counts)
+            return {name: _like(named[name], part) for name, part in zip(named, parts, strict=True)}
+        offsets, valid = _joined_offsets(requests)
+        if not ids.numel():  # no id is there to carry the bad news
+            self._name_the_mistake(named)
+        scales = torch.cat([self._weights_of(request) for request in requests]) if weights else None
+        pooled = self._pool(ids.where(valid, self.num_embeddings), offsets * valid, scales)
+        return dict(zip(named, pooled.split([each.offsets.numel() for each in requests]), strict=True))
+
+    def _weights_of(self, request: _Request) -> Tensor:
+        if request.weights is None:
+            return torch.ones_like(request.ids, dtype=self.weight.dtype)
+        return request.weights
+
+    def _request(self, name: str, given: Any, weights: Tensor | None) -> _Request:
+        self._known(name)
+        ids, offsets = given if isinstance(given, tuple | list) and len(given) == 2 else (given, None)
+        _check_ids(ids, weights)
+        if self.mode is None:
+            if offsets is not None:
+                raise ValueError(
+                    f"Table {name!r} got offsets, but the collection has no mode. Pass mode='sum'."
+                )
+        elif ids.dim() != (2 if offsets is None else 1):
+            raise ValueError(
+                f"Table {name!r}: pass ids of shape [batch, bag], or flat ids with their offsets."
             )
-        found = self._gather(ids) if starts is None else self._pool(ids, starts, None)
-        parts = zip(named, found.split([shape.numel() for shape in shapes]), shapes, strict=True)
-        return {name: part.view(*shape, self.embedding_dim) for name, part, shape in parts}
+        elif ids.is_nested:
+            offsets = ids.contiguous().offsets()[:-1]
+        elif offsets is None:
+            offsets = torch.arange(ids.shape[0], device=ids.device) * ids.shape[1]
+        elif offsets.dim() != 1 or offsets.is_floating_point():
+            raise ValueError(f"Table {name!r}: offsets must be integers, one for each bag.")
+        return _Request(_flat(ids), offsets, None if weights is None else _flat(weights))
 
-    def extra_repr(self) -> str:
-        return f"{self.sizes}, {self.embedding_dim}, mode={self.mode!r}"
+    def _name_the_mistake(self, input: Tensor | Mapping[str, Ids]) -> None:
+        if isinstance(input, Tensor):
+            columns = input.movedim(-2 if self.mode else -1, 0).reshape(len(self.sizes), 1, -1)
+            input = dict(zip(self.sizes, columns, strict=True))
+        for name, given in input.items():
+            request = self._request(name, given, None)
+            if ((request.ids < 0) | (request.ids >= self.sizes[name])).any():
+                raise IndexError(f"Table {name!r}: {out_of_range(request.ids, self.sizes[name])}") from None
+            if self.mode and not _joined_offsets([request])[1]:
+                raise RuntimeError(
+                    f"Table {name!r}: its offsets must start at 0 and rise, within its {len(request.ids)} ids."
+                ) from None
 
 
-def _shifted(ids: Tensor, start: Tensor, size: Tensor) -> Tensor:
-    """An id outside its own table becomes -1, so the lookup's one check finds it with no further wait."""
+def _kind_of(name: str, layer: Any) -> tuple[Any, ...]:
+    if not isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+        raise TypeError(f"{name!r} is a {type(layer).__name__}. Pass Embedding or EmbeddingBag layers.")
+    for option, plain in ("padding_idx", None), ("max_norm", None), ("scale_grad_by_freq", False):
+        if getattr(layer, option) is not plain:
+            raise ValueError(f"{name!r} has {option}, which a collection lacks. Keep it as its own layer.")
+    if getattr(layer, "include_last_offset", False):
+        raise ValueError(f"{name!r} has include_last_offset. Turn it off, and pass offsets[:-1].")
+    weight = layer.weight
+    return weight.shape[1], getattr(layer, "mode", None), weight.dtype, weight.device, weight.requires_grad
+
+
+def _check_ids(ids: Any, weights: Tensor | None) -> None:
+    if not isinstance(ids, Tensor):
+        raise TypeError(
+            f"Pass ids as a tensor, or (ids, offsets), and weights as per_sample_weights, not {ids!r:.80}."
+        )
     if ids.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"Ids must be int64 or int32, not {ids.dtype}. Use ids.long().")
-    return (ids + start).masked_fill_((ids < 0) | (ids >= size), -1)
+    if weights is not None and weights.shape != ids.shape:
+        raise ValueError(
+            f"per_sample_weights of shape {tuple(weights.shape)} need the shape of their ids, {tuple(ids.shape)}. "
+            "If both are jagged, build them on one tensor of offsets."
+        )
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return (tensor.contiguous().values() if tensor.is_nested else tensor).reshape(-1)
+
+
+def _like(ids: Tensor, rows: Tensor) -> Tensor:
+    if not ids.is_nested:
+        return rows.unflatten(0, ids.shape) if ids.dim() else rows[0]
+    ids = ids.contiguous()
+    return torch.nested.nested_tensor_from_jagged(_like(ids.values(), rows), **_torch.raggedness(ids))
+
+
+def _joined_offsets(requests: list[Any]) -> tuple[Tensor, Tensor]:
+    """Where each bag starts among all the ids, and whether every bag keeps to its own table's."""
+    joined, firsts, before = [], [], 0
+    for ids, offsets, _ in requests:
+        joined.append(offsets.long() + before)
+        firsts.append(offsets[:1] if offsets.numel() else offsets.new_full((1,), ids.numel()))
+        before += ids.numel()
+    bounds = torch.cat([*joined, joined[0].new_full((1,), before)])
+    return bounds[:-1], (torch.cat(firsts) == 0).all() & (bounds[:-1] <= bounds[1:]).all()

@@ -1,0 +1,141 @@
+"""A copy of a model for serving, made of torch's own layers.
+
+TorchScript compiles the collection here, so its methods keep to the Python that TorchScript knows.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import torch
+from torch import Tensor, nn
+
+from sparsewise.nn.collection import EmbeddingCollection
+from sparsewise.nn.layers import Embedding, EmbeddingBag
+from sparsewise.nn.sparsify import LOOKUP_LAYERS, holders
+
+Model = TypeVar("Model", bound=nn.Module)
+_TORCHS = {Embedding: nn.Embedding, EmbeddingBag: nn.EmbeddingBag}
+
+
+def plain(model: Model) -> Model:
+    """A copy of `model` with current rows, whose tables are torch's own dense layers.
+
+    It scripts, traces, exports and quantizes as any model does. A collection keeps its call, and holds one layer
+    for each table.
+
+    >>> plain(nn.Sequential(Embedding(9, 4)))[0].__class__
+    <class 'torch.nn.modules.sparse.Embedding'>
+    """
+    holders(model)  # refuses what is no model
+    served = copy.deepcopy(model)
+    for layer in list(served.modules()):
+        if isinstance(layer, EmbeddingCollection):
+            _split(layer, is_inside=layer is not served)
+        elif isinstance(layer, LOOKUP_LAYERS):
+            layer.__class__, layer.sparse = _TORCHS.get(type(layer), type(layer)), False
+    return served
+
+
+def _split(collection: Any, is_inside: bool) -> None:
+    """In place, so that its hooks stay, and each place that holds it sees the change."""
+    if type(collection) is not EmbeddingCollection:
+        raise TypeError(
+            f"plain() would lose what {type(collection).__name__} adds to EmbeddingCollection. "
+            "Let a module of your own hold the collection, in place of a subclass."
+        )
+    tables, frozen, mode = nn.ModuleDict(), not collection.weight.requires_grad, collection.mode
+    for name in collection.sizes:
+        rows = collection.table(name).detach().clone()
+        # A module's name can have no dot, and cannot be a method's, such as "items".
+        key = "table_" + quote(name).replace(".", "%2E")
+        if mode is None:
+            tables[key] = nn.Embedding.from_pretrained(rows, frozen)
+        else:
+            tables[key] = nn.EmbeddingBag.from_pretrained(rows, frozen, mode=mode)
+    del collection.weight, collection._spans
+    collection.__class__ = PlainCollection
+    collection.tables, collection.names = tables.train(collection.training), list(collection.sizes)
+    collection.has_bags = mode is not None
+    if is_inside:  # a scripted caller must know whether it gets a tensor or a dict
+        collection.__overloads__ = {"forward": ["stacked", "named", "named_with_offsets"]}
+
+
+class PlainCollection(nn.Module):
+    """What `plain` makes of an `EmbeddingCollection`."""
+
+    __constants__ = ("has_bags",)
+
+    def forward(
+        self,
+        input: Tensor | dict[str, Tensor] | dict[str, tuple[Tensor, Tensor]],
+        per_sample_weights: Tensor | dict[str, Tensor] | None = None,
+    ) -> Tensor | dict[str, Tensor]:
+        if not torch.jit.is_scripting():
+            return self._in_python(input, per_sample_weights)
+        if isinstance(input, Tensor):
+            assert not torch.jit.isinstance(per_sample_weights, dict[str, Tensor])
+            return self.stacked(input, per_sample_weights)
+        assert not isinstance(per_sample_weights, Tensor)
+        if torch.jit.isinstance(input, dict[str, Tensor]):
+            return self.named(input, per_sample_weights)
+        return self.named_with_offsets(input, per_sample_weights)
+
+    def _in_python(self, input: Any, weights: Any) -> Any:
+        """Here a dict may mix ids with (ids, offsets), and torch.fx passes stand-ins for tensors."""
+        if not isinstance(input, Mapping):
+            return self.stacked(input, weights)
+        pairs = {
+            name: each if isinstance(each, tuple | list) else (each, None) for name, each in input.items()
+        }
+        return self._look_up(pairs, weights)
+
+    @torch.jit.export
+    def stacked(self, input: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
+        columns = input.size(-2 if self.has_bags else -1)
+        torch._assert(columns == len(self.names), "The ids need one column for each table.")
+        found = []
+        for place, table in enumerate(self.tables.values()):
+            if self.has_bags:
+                weights = None if per_sample_weights is None else _bags(per_sample_weights, place)
+                rows = table(_bags(input, place), None, weights)
+                found.append(rows.view(input.shape[:-2] + rows.shape[-1:]))
+            else:
+                found.append(table(input.select(-1, place).contiguous()))
+        return torch.stack(found, -2)
+
+    @torch.jit.export
+    def named(
+        self, input: dict[str, Tensor], per_sample_weights: dict[str, Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        pairs: dict[str, tuple[Tensor, Tensor | None]] = {name: (ids, None) for name, ids in input.items()}
+        return self._look_up(pairs, per_sample_weights)
+
+    @torch.jit.export
+    def named_with_offsets(
+        self, input: dict[str, tuple[Tensor, Tensor]], per_sample_weights: dict[str, Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        pairs: dict[str, tuple[Tensor, Tensor | None]] = {name: input[name] for name in input}
+        return self._look_up(pairs, per_sample_weights)
+
+    def _look_up(
+        self, pairs: dict[str, tuple[Tensor, Tensor | None]], weights: dict[str, Tensor] | None
+    ) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        for place, table in enumerate(self.tables.values()):
+            name = self.names[place]
+            if name in pairs:
+                ids, offsets = pairs[name]
+                if self.has_bags:
+                    found[name] = table(ids, offsets, None if weights is None else weights.get(name))
+                else:
+                    found[name] = table(ids)
+        return {name: found[name] for name in pairs}
+
+    def table(self, name: str) -> Tensor:
+        return [table.weight for table in self.tables.values()][self.names.index(name)]
+
+
+def _bags(stacked: Tensor, place: int) -> Tensor:
+    return stacked.select(-2, place).reshape(-1, stacked.size(-1)).contiguous()
