@@ -133,7 +133,9 @@ def test_rounding_is_reproducible_and_leaves_torchs_generator_alone(device):
     ("name", "options"), [*OPTIMIZERS[:-1], ("Adam", {"betas": (0.0, 0.9)})], ids=describe
 )
 def test_the_plan_gives_the_bytes_that_training_holds(name, options, dtype):
-    plan = sw.plan_memory(500, 40, ids_per_step=50, rows_seen=50, dtype=dtype, optimizer=name, **options)
+    plan = sw.plan_memory(
+        500, 40, ids_per_step=50, rows_seen=50, dtype=dtype, device="cpu", optimizer=name, **options
+    )
     for choice, planned in plan.items():
         table = nn.Embedding(500, 40, sparse=choice != "dense", dtype=dtype)
         optimizer = getattr(sw, name)(table.parameters(), moments=choice.replace("dense", "full"), **options)

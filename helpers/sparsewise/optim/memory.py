@@ -52,18 +52,20 @@ def plan_memory(
     ids_per_step: int,
     rows_seen: int | None = None,
     dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cuda",
     optimizer: str | type = "Adam",
     **optimizer_options: Any,
 ) -> MemoryPlan:
     """Bytes for a `rows` × `width` table with dense gradients and with each `moments` choice, in lazy mode.
 
     `rows_seen` is how many distinct rows the run uses, by default all. Activations are not counted.
+    "touched" moments keep spare places to grow into, which cost memory on any `device` but a CPU.
 
     >>> plan_memory(314_287, 3_000, ids_per_step=1_000, rows_seen=30_000, betas=(0.0, 0.999))
                    weights     gradients         state       scratch         total
     dense       3,771.4 MB    3,771.4 MB    7,542.9 MB        0.0 MB   15,085.8 MB
     full        3,771.4 MB       12.0 MB    7,542.9 MB        0.0 MB   11,326.3 MB
-    touched     3,771.4 MB       12.0 MB      721.3 MB        0.0 MB    4,504.7 MB
+    touched     3,771.4 MB       12.0 MB      944.1 MB      235.7 MB    4,963.3 MB
     rowwise     3,771.4 MB       12.0 MB        1.3 MB        0.0 MB    3,784.7 MB
     """
     seen = rows if rows_seen is None else rows_seen
@@ -87,9 +89,13 @@ def plan_memory(
     gradients = min(ids_per_step, rows) * (width * dtype.itemsize + 8)
 
     # While "touched" moments grow, one of them exists twice; the last time, at half the present capacity.
-    copied = capacity(seen + 1, rows) // 2 if moments else 0
-    growing = max(0, (moments + 1) * copied - moments * seen) * moment_row
-    touched = moments * (seen + 1) * moment_row + 4 * rows if moments else 0
+    places = capacity(seen + 1, rows)
+    copied = places // 2 if moments and seen > ids_per_step else 0
+    peak = moments * places + copied
+    if torch.device(device).type == "cpu":  # a page takes no memory until it is written
+        places, peak = seen + 1, max(moments * (seen + 1), (moments + 1) * copied)
+    touched = moments * places * moment_row + 4 * rows if moments else 0
+    growing = (peak - moments * places) * moment_row
     plan = MemoryPlan(
         dense=Footprint(weights, weights, moments * weights),
         full=Footprint(weights, gradients, moments * rows * moment_row),
