@@ -171,7 +171,7 @@ def test_curves_show_each_edge_types_name_as_text(clubs):
     with matplotlib.rc_context():
         plots.use_style()
         figure = curves(graph.GATNE(clubs, 8), clubs)
-    figure.canvas.draw()
+    figure.draw_without_rendering()
     (legend,) = figure.legends
     assert set(map(repr, clubs.edge_types)) <= {text.get_text() for text in legend.get_texts()}
     assert not any(legend.get_window_extent().overlaps(axes.get_window_extent()) for axes in figure.axes)
