@@ -2,6 +2,7 @@
 
 from sparsewise import _released, distributed
 from sparsewise.diagnosis import diagnose
+from sparsewise.diagnosis.comparison import compare
 from sparsewise.grad.clipping import clip_grad_norm_, clip_grad_value_
 from sparsewise.grad.ownership import coalesce_grads_
 from sparsewise.nn.collection import EmbeddingCollection
@@ -29,6 +30,7 @@ __all__ = [
     "clip_grad_value_",
     "coalesce_grads_",
     "combine",
+    "compare",
     "diagnose",
     "distributed",
     "plain",

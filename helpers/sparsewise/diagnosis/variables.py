@@ -34,6 +34,10 @@ def variables_of(function: Callable[..., Any]) -> Named:
     return [("_", function), *found, *items_in(found)]
 
 
+def name_of(thing: object, named: Named, default: str) -> str:
+    return next((name for name, value in named if value is thing and name[0] != "_"), default)
+
+
 def items_in(named: Iterable[tuple[str, Any]]) -> Named:
     """What is in the plain lists and dicts among them. A long one holds data."""
     found: Named = []

@@ -1,0 +1,152 @@
+"""Answers whether sparse gradients pay for a model, and with which settings."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import textwrap
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsewise.diagnosis.remedies import as_code, path_to
+from sparsewise.diagnosis.trail import is_whole
+from sparsewise.diagnosis.trials import Choice, Trial, Trials
+from sparsewise.diagnosis.variables import name_of, variables_of
+from sparsewise.nn.sparsify import LOOKUP_LAYERS, holders
+
+# The nearer to dense training, the earlier.
+CHOICES = {
+    "dense": Choice("dense"),
+    "match_dense": Choice("full", matched=True),
+    "match_dense, touched": Choice("touched", matched=True),
+    "lazy": Choice("full"),
+    "lazy, touched": Choice("touched"),
+    "lazy, rowwise": Choice("rowwise"),
+}
+_WORTH_IT = 1.2  # times as fast, or as small
+_MAKE_DENSE = "register_post_accumulate_grad_hook(lambda p: setattr(p, 'grad', p.grad.to_dense()))"
+
+
+class Comparison(dict[str, Trial]):
+    """A `Trial` for each choice, by name. `skipped` has the reason for each choice that does not apply.
+
+    `best` names the choice to take, `verdict` says why, and `lines` is the code for it.
+    """
+
+    def __init__(self) -> None:
+        self.skipped: dict[str, str] = {}
+        self.best, self.verdict, self.lines = "dense", "", ""
+
+    @property
+    def pays(self) -> bool:
+        return self.best != "dense"
+
+    def __repr__(self) -> str:
+        table = [f"{'':20}{'step':>12}{'memory':>16}{'from dense':>12}"]
+        for name, trial in self.items():
+            step = "estimated" if trial.step_ms is None else f"{trial.step_ms:,.2f} ms"
+            distance = "" if trial.distance is None else f"{trial.distance:.2%}"
+            table.append(f"{name:20}{step:>12}{trial.memory / 1e6:>13,.1f} MB{distance:>12}".rstrip())
+        notes = [f"Left out {name}: {reason}" for name, reason in self.skipped.items()]
+        if any("touched" in name for name in self):
+            notes.append('"touched" grows towards the size of full moments as a run sees more rows.')
+        paragraphs = [textwrap.fill(text, 80) for text in (*notes, self.verdict)]
+        return "\n\n".join(["\n".join(table), *paragraphs, self.lines])
+
+
+def compare(
+    model: nn.Module, loss: Callable[[Any, Any], Tensor], batches: Iterable[Any], **adamw_options: Any
+) -> Comparison:
+    """Train copies of `model` for 30 steps, with dense AdamW and with each sparse choice, and say which to take.
+
+    `loss(model, batch)` gives a scalar. The first 30 of `batches` are used, and fewer are repeated. The options are
+    those of `torch.optim.AdamW`. The model and the random state stay as they were. A choice for which there is no
+    room is estimated, not run.
+
+    >>> net = nn.Linear(4, 1)
+    >>> result = compare(net, lambda model, batch: model(batch).sum(), [torch.ones(4)], lr=0.01)
+    >>> result.pays, result.lines
+    (False, 'optimizer = torch.optim.AdamW(net.parameters(), lr=0.01, fused=True)')
+    """
+    parameters = list(holders(model))
+    if not callable(loss) or isinstance(loss, nn.Module) or isinstance(batches, Mapping):
+        raise TypeError("Pass a function loss(model, batch), and then a list of batches or a DataLoader.")
+    if unknown := adamw_options.keys() - inspect.signature(torch.optim.AdamW).parameters.keys():
+        raise TypeError(
+            f"torch's AdamW has no option {min(unknown)!r}. compare tries the sparse options itself."
+        )
+    if any(nn.parameter.is_lazy(each) or not is_whole(each) for each in parameters):
+        raise ValueError(
+            "Some parameters are lazy or sharded. Call a lazy model once; compare before you shard."
+        )
+    if "foreach" not in adamw_options and all(each.is_floating_point() for each in parameters):
+        adamw_options.setdefault("fused", True)  # sparse has to beat torch at its fastest
+    trials, result = Trials(model, loss, batches, adamw_options), Comparison()
+    result["dense"] = trials.run(CHOICES["dense"])
+    for name, choice in itertools.islice(CHOICES.items(), 1, None):
+        try:
+            result[name] = trials.run(choice)
+        except (ValueError, RuntimeError) as error:
+            if name == "lazy" and result["dense"].step_ms is None:
+                raise  # it takes every option, and nothing has shown that the loss works
+            result.skipped[name] = str(error).partition("\n")[0]
+        if trials.sparse.get(choice.moments) == []:
+            del result[name]
+            break
+    result.best, result.verdict = _judge(result)
+    result.lines = _lines(trials, CHOICES[result.best], name_of(model, variables_of(loss), "model"))
+    return result
+
+
+def _judge(result: Comparison) -> tuple[str, str]:
+    """The first choice that is worth it. If dense ran, only time counts."""
+    (_, dense), *sparse = result.items()
+    if not sparse:
+        return (
+            "dense",
+            "Stay dense: no table of this model can train on a sparse gradient. sw.diagnose says why.",
+        )
+    timed = {name: trial.step_ms for name, trial in sparse if trial.step_ms}
+    if dense.step_ms:
+        gains = {name: dense.step_ms / timed[name] for name in ("match_dense", "lazy") if name in timed}
+        gain, no_gain = "is {:.1f} times as fast", "no sparse choice was clearly faster"
+    else:
+        fitting = timed or [min(sparse, key=lambda each: each[1].memory)[0]]
+        gains = {name: dense.memory / result[name].memory for name in fitting}
+        gain, no_gain = (
+            "needs {1:.0%} as much memory",
+            "there was no room to time it, but sparse saves little memory",
+        )
+    best = next((name for name in gains if gains[name] >= _WORTH_IT), None)
+    if best is None:
+        return "dense", f"Stay dense: {no_gain}."
+    room = "" if dense.step_ms else ", which had no room for a trial"
+    same = (
+        "It trains the same model."
+        if CHOICES[best].matched
+        else "It trains another model, so check your score."
+    )
+    return (
+        best,
+        f"Sparse pays: {best} {gain.format(gains[best], 1 / gains[best])} as dense AdamW{room}. {same}",
+    )
+
+
+def _lines(trials: Trials, choice: Choice, model: str) -> str:
+    if choice.moments == "dense":
+        layers = [
+            name
+            for name, each in trials.model.named_modules()
+            if isinstance(each, LOOKUP_LAYERS) and each.sparse
+        ]
+        lines = [f"{path_to(model, name, 'get_submodule')}.sparse = False" for name in layers]
+        lines += [f"{path_to(model, name)}.{_MAKE_DENSE}" for name in trials.sparse.get("dense", [])]
+        return "\n".join(
+            [*lines, f"optimizer = torch.optim.AdamW({model}.parameters(){as_code(trials.options)})"]
+        )
+    options = trials.options | ({} if choice.moments == "full" else {"moments": choice.moments})
+    lines = [f"sw.sparsify({model})", f"optimizer = sw.AdamW({model}.parameters(){as_code(options)})"]
+    return "\n".join([*lines, *[f"optimizer.match_dense({model})"] * choice.matched])
