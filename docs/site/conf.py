@@ -19,6 +19,7 @@ GUIDES = [
     "gpu",
     "match-dense",
     "checkpoints",
+    "compare",
     "diagnose",
     "trainers",
     "distributed",

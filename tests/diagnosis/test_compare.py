@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -181,6 +183,14 @@ def test_the_losss_own_error_is_raised(monkeypatch, room):
     set_room(monkeypatch, room)
     with pytest.raises(RuntimeError, match="shape"):
         sw.compare(Net(rows=ROWS), lambda model, ids: model(ids.view(3, 3)), BATCHES)
+
+
+@pytest.mark.parametrize(("page", "blocks"), [("docs/compare.md", 1), ("README.md", 2)])
+def test_the_example_runs(page, blocks, capsys):
+    text = (Path(__file__).parents[2] / page).read_text(encoding="utf-8")
+    code = "".join(re.findall(r"(?s)```python\n(.*?)```", text)[:blocks])
+    exec(code.replace("100_000", "1_000"), {})
+    assert "AdamW(model.parameters(), lr=0.001" in capsys.readouterr().out
 
 
 ORIGINAL = Net(rows=ROWS)

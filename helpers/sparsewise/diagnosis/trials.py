@@ -27,6 +27,7 @@ from sparsewise.nn.sparsify import LOOKUP_LAYERS, holders, looks_up, sparsify
 from sparsewise.optim.memory import plan_memory
 
 STEPS = 30
+_LARGE_BYTES = 1e8
 _HEADROOM = 1.25  # for activations and temporaries
 _CONTAINER_FILES = [
     ("memory.max", "memory.stat", "anon"),
@@ -61,11 +62,12 @@ class Trials:
         self.sparse: dict[str, list[str]] = {}  # by `moments`: the parameters that got a sparse gradient
 
     def run(self, choice: Choice) -> Trial:
-        gc.collect()  # the last trial's copy
         with Snapshot() as snapshot, torch.enable_grad():
             snapshot.keep_random_state()  # so each trial also gets the same dropout
             self._prepare(nn.Embedding(1, 1), choice)  # it refuses options that this choice cannot follow
             least = self._estimate(choice, rows_seen=0)
+            if least.total() > _LARGE_BYTES:
+                gc.collect()  # the last trial's copy may be in a cycle
             try:
                 if all(_HEADROOM * size < free_bytes(device) for device, size in least.items()):
                     return self._train(copy.deepcopy(self.model), choice)
