@@ -102,5 +102,8 @@ def _run(job: bytes, rank: int, count: int, meeting: str) -> bytes:
     except Exception as error:
         return cloudpickle.dumps((None, (time.time(), error, frames_for_parent(error))))
     finally:
+        # If DDP's reducer let go of the group last, it would join gloo's threads while they wait for the GIL.
+        group = dist.group.WORLD
         dist.destroy_process_group()
-        gc.collect()  # closes the sockets, which wakes a rank that waits for this one
+        gc.collect()
+        del group  # closes the sockets, which wakes a rank that waits for this one
