@@ -197,7 +197,8 @@ def test_no_rank_holds_a_whole_table_while_it_builds_trains_saves_and_loads(rank
 def test_the_first_weights_do_not_depend_on_the_number_of_ranks(ranks):
     def first(rank):
         torch.manual_seed(rank)
-        models = nn.ModuleList([nn.Embedding(3001, 8, sparse=True), on_meta(), on_meta()])
+        given = nn.Embedding(3001, 8, sparse=True, device="meta" if rank == 2 else "cpu")
+        models = nn.ModuleList([given, on_meta(), on_meta()])
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(deal, "_PIECE", 1000)
             shard(models)

@@ -63,20 +63,28 @@ class Deal:
         return torch.linalg.vector_norm(norms, norm_type).to(norm)
 
     @torch.no_grad()
-    def fill(self, part: Tensor, whole: Tensor | None) -> None:
-        """With rank 0's `whole`, or else as `nn.Embedding` starts. The number of ranks changes neither."""
-        seed = self.meet("draw" if whole is None else "deal out", torch.randint(1 << 52, (), device="cpu"))[0]
-        generator = torch.Generator(part.device).manual_seed(int(seed))
+    def draw(self, part: Tensor) -> None:
+        """As `nn.Embedding` starts. Each piece has a seed of its own, so it does not matter which rank draws it."""
+        seed = int(self.meet("draw", torch.randint(1 << 52, (), device="cpu"))[0])
+        generator, length = torch.Generator(part.device), _rows_in_a_piece(part)
+        for first in range(0, self.row_count, length * self.row_step):
+            spans = [self._span(first + rank * length, length) for rank in range(self.row_step)]
+            ours = spans[self.first_row]
+            piece = part.new_empty(len(ours), part.shape[1])
+            piece.normal_(generator=generator.manual_seed(seed + ours.start // length))
+            dealt, ordered = self._overlaps(part, piece, spans)
+            self._move(ordered, dealt)
+        part[self.spare_row] = 0
+
+    @torch.no_grad()
+    def deal_out(self, part: Tensor, whole: Tensor) -> None:
+        """Only rank 0's `whole` is read."""
         length = _rows_in_a_piece(part)
-        for start in range(0, self.row_count, length):
-            stop = min(start + length, self.row_count)
-            piece = part.new_empty(stop - start, part.shape[1])
-            if whole is None:
-                piece.normal_(generator=generator)
-            else:
-                dist.broadcast(piece.copy_(whole[start:stop]), 0)
-            mine = piece[(self.first_row - start) % self.row_step :: self.row_step]
-            part[self.held_below(start) : self.held_below(stop)] = mine
+        for first in range(0, self.row_count, length):
+            spans = [self._span(first, length if rank == 0 else 0) for rank in range(self.row_step)]
+            piece = whole[first : first + length] if self.first_row == 0 else part[:0]
+            dealt, ordered = self._overlaps(part, piece, spans)
+            self._move(ordered, dealt)
         part[self.spare_row] = 0
 
     @torch.no_grad()
@@ -117,21 +125,27 @@ class Deal:
             self._move(ordered, dealt)
         return part
 
+    def _span(self, first: int, length: int) -> range:
+        return range(self.row_count)[first : first + length]
+
     def _block(self, rank: int) -> range:
         """The rows that a DTensor gives that rank."""
         length = math.ceil(self.row_count / self.row_step)
-        return range(self.row_count)[rank * length : (rank + 1) * length]
+        return self._span(rank * length, length)
 
     def _pieces(self, part: Tensor, block: Tensor) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        """For each rank: our rows that lie in a piece of its block, and its rows that lie in a piece of ours."""
-        ranks, length = range(self.row_step), _rows_in_a_piece(part)
-        for start in range(0, len(self._block(0)), length):
-            spans = [self._block(rank)[start : start + length] for rank in ranks]
-            piece, first = block[start : start + length], spans[self.first_row].start
-            yield (
-                [part[self.held_below(span.start) : self.held_below(span.stop)] for span in spans],
-                [piece[(rank - first) % self.row_step :: self.row_step] for rank in ranks],
-            )
+        length = _rows_in_a_piece(part)
+        for first in range(0, len(self._block(0)), length):
+            spans = [self._block(rank)[first : first + length] for rank in range(self.row_step)]
+            yield self._overlaps(part, block[first : first + length], spans)
+
+    def _overlaps(self, part: Tensor, piece: Tensor, spans: list[range]) -> tuple[list[Tensor], list[Tensor]]:
+        """Each rank has a piece, a span of the table. For each: our rows in its piece, and its rows in ours."""
+        first = spans[self.first_row].start
+        return (
+            [part[self.held_below(span.start) : self.held_below(span.stop)] for span in spans],
+            [piece[(rank - first) % self.row_step :: self.row_step] for rank in range(self.row_step)],
+        )
 
     def _move(self, sources: list[Tensor], targets: list[Tensor]) -> None:
         sending, receiving = list(map(len, sources)), list(map(len, targets))

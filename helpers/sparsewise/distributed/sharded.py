@@ -91,14 +91,18 @@ def _device_of_parts(mesh: Any, on_a_gpu: bool) -> torch.device:
 def _split(weight: Any, layers: list[Any], name: str, device: torch.device) -> nn.Parameter:
     deal = Deal(name, len(weight), device)
     rows = torch.empty(deal.spare_row + 1, weight.shape[1], dtype=weight.dtype, device=device)
-    deal.fill(rows, None if weight.is_meta else weight)
+    has_values = deal.meet("fill", not weight.is_meta)[0]  # rank 0's count, as in DDP
+    if has_values:
+        deal.deal_out(rows, weight)
+    else:
+        deal.draw(rows)
     part = nn.Parameter(rows, weight.requires_grad) if weight.is_meta else weight
     part.data = rows
     vars(part).update(vars(weight), shard=deal)
     watch_gradient(deal, part)
     for layer in layers:
         layer.__class__, layer.weight = _SHARDED[type(layer)], part
-        if weight.is_meta:
+        if not has_values:
             layer._fill_padding_idx_with_zero()
     return part
 
@@ -109,15 +113,16 @@ class _SendRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, deal: Deal, asked: list[int], asking: list[int]) -> Tensor:
         ctx.deal, ctx.asked, ctx.asking = deal, asked, asking
+        ctx.makes_dense = True  # so the lookup in these rows may use the kernels, whose gradient is sparse
         return deal.exchange(rows, asked, asking)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         ctx.deal.meet("backpropagate through")
-        # Dividing first keeps a mean finite whose sum is not.
-        shares = gradient.to_dense() / ctx.deal.row_step
-        return ctx.deal.exchange(shares, ctx.asking, ctx.asked), None, None, None
+        returned = ctx.deal.exchange(gradient.to_dense(), ctx.asking, ctx.asked)
+        # Dividing before the owner adds them up keeps a mean finite whose sum is not.
+        return returned.div_(ctx.deal.row_step), None, None, None
 
 
 class _Sharded(nn.Module):
@@ -183,7 +188,7 @@ class _Sharded(nn.Module):
         )
 
     def reset_parameters(self) -> None:
-        self._deal().fill(self.weight, None)
+        self._deal().draw(self.weight)
         self._fill_padding_idx_with_zero()
 
     def _fill_padding_idx_with_zero(self) -> None:
@@ -211,7 +216,7 @@ def _problem_with(ids: Tensor, deal: Deal) -> Exception | None:
         return TypeError(f"Ids must be int64 or int32, not {ids.dtype}. Use ids.long().")
     if ids.device != deal.device:
         return ValueError(f"{deal.name} is on {deal.device}, and its ids are on {ids.device}. Move the ids.")
-    if ((ids < 0) | (ids >= deal.row_count)).any():
+    if ids.numel() and not all(0 <= end < deal.row_count for end in torch.stack(ids.aminmax()).tolist()):
         return IndexError(f"In {deal.name}, {out_of_range(ids, deal.row_count)}")
     return None
 

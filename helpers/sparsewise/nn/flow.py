@@ -40,7 +40,8 @@ def takes_sparse(node: Any) -> bool:
             if not _passes(node):
                 return False
             seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
+            if not getattr(node, "makes_dense", False):  # as a sharded table's exchange does
+                waiting += [earlier for earlier, _ in node.next_functions]
     return True
 
 
