@@ -80,7 +80,8 @@ class Sheet:
     """An endless sheet to draw on. `finish` cuts it to what was drawn."""
 
     def __init__(self) -> None:
-        self.figure = Picture(layout="none")
+        self.figure = Picture()
+        self.figure.set_layout_engine("none")
         self.axes = self.figure.add_axes((0, 0, 1, 1))
         self.axes.set_axis_off()
         self._show(Bbox.from_extents(0, 0, 20, 10))
@@ -97,7 +98,7 @@ class Sheet:
         lines = text.split("\n")
         width = width or LETTER_WIDTH * max(map(len, lines)) + 0.8
         area = Area(x, y, width, height or 0.4 + 0.6 * len(lines))
-        colors = {"facecolor": tint(color, 0.13), "edgecolor": color}
+        colors: dict[str, Any] = {"facecolor": tint(color, 0.13), "edgecolor": color}
         self.axes.add_patch(FancyBboxPatch((x, y), area.width, area.height, _ROUNDED, lw=1.3, **colors))
         self.text(text, *area.at(0.5, 0.5))
         return area
@@ -147,8 +148,9 @@ class Sheet:
 
     def frame(self, area: Area, color: str = RED, *, dashed: bool = False) -> None:
         """A line round something that is already drawn."""
-        style = {"fill": False, "edgecolor": color, "lw": 1.6, "ls": "--" if dashed else "-", "zorder": 2}
-        self.axes.add_patch(FancyBboxPatch((area.x, area.y), area.width, area.height, _ROUNDED, **style))
+        patch = FancyBboxPatch((area.x, area.y), area.width, area.height, _ROUNDED, fill=False, zorder=2)
+        patch.set(edgecolor=color, linewidth=1.6, linestyle="--" if dashed else "-")
+        self.axes.add_patch(patch)
 
     def arrow(
         self,
@@ -161,9 +163,12 @@ class Sheet:
         dashed: bool = False,
     ) -> None:
         """An arrow, with its label above it or, if it is steep, to its right. Try a `bend` of 0.2 or -0.2."""
-        shape = {"arrowstyle": "-|>", "mutation_scale": 13, "connectionstyle": f"arc3,rad={bend}"}
-        line = {"color": color, "lw": 1.4, "ls": (0, (3, 2)) if dashed else "-", "zorder": 2.5}
-        self.axes.add_patch(FancyArrowPatch(start, end, shrinkA=3, shrinkB=3, **shape, **line))
+        patch = FancyArrowPatch(
+            start, end, arrowstyle="-|>", connectionstyle=f"arc3,rad={bend}", shrinkA=3, shrinkB=3
+        )
+        patch.set(color=color, linewidth=1.4, linestyle=(0, (3, 2)) if dashed else "-", zorder=2.5)
+        patch.set_mutation_scale(13)
+        self.axes.add_patch(patch)
         across, down = end[0] - start[0], end[1] - start[1]
         x = start[0] + across / 2 - bend * down / 2
         y = start[1] + down / 2 + bend * across / 2
