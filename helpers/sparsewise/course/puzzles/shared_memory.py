@@ -45,12 +45,20 @@ def _alike(values: dict[str, Tensor], same: Callable[[Tensor, Tensor], bool]) ->
     return sorted({a for a in values for b in values if a != b and same(values[a], values[b])})
 
 
+def describe(tables: Tables) -> dict[str, object]:
+    values = _values(tables)
+    addresses = list(dict.fromkeys(tensor.data_ptr() for tensor in values.values()))
+    places = {name: f"buffer {addresses.index(tensor.data_ptr()) + 1}" for name, tensor in values.items()}
+    return {"where each gradient is stored": {name: places.get(name) for name in tables}}
+
+
 exercise = Exercise(
     make_case,
     by_torch,
     "`table.weight.grad._values().data_ptr()` is the address of a gradient's memory. Look for addresses that "
     "occur more than once.",
-    cases=len(MODELS),
+    describe=describe,
+    cases=3 * len(MODELS),
 )
 
 
@@ -60,7 +68,7 @@ def compares_values(tables: Tables) -> list[str]:
 
 
 @exercise.mistake(
-    "No sharing was found. Two tensors can be different objects, and still use the same memory."
+    "That never finds any sharing. Two tensors can be different objects, and still use the same memory."
 )
 def compares_objects(tables: Tables) -> list[str]:
     return _alike(_values(tables), lambda a, b: a is b)
