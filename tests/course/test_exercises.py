@@ -3,7 +3,9 @@
 import ast
 import dataclasses
 import functools
+import itertools
 import json
+import operator
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from mutants import mutants
 from sparsewise import course
 from sparsewise.course.exercises import exercise_names
 from sparsewise.course.matching import matches
+from sparsewise.course.puzzles import idle_optimizer
 
 every_exercise = pytest.mark.parametrize("name", exercise_names())
 
@@ -74,6 +77,16 @@ def test_a_stub_reveals_nothing_and_a_missing_return_is_named(name):
 
     assert exercise.check(lambda *_: None)._repr_html_() == "<p><b>Not attempted yet.</b> </p>"
     assert exercise.check(forgets_to_return).finding.startswith("It returned None.")
+
+
+def test_chapter_04_takes_its_four_questions_in_one_order_only():
+    def asks_in(order, table, optimizer):
+        found = idle_optimizer.faults(table.weight, optimizer.param_groups, operator.is_)
+        return next((fault for fault in order if found[fault]), "fine")
+
+    right = ("empty group", "not held", "frozen", "no gradient")
+    attempts = {order: functools.partial(asks_in, order) for order in itertools.permutations(right)}
+    assert [order for order in attempts if idle_optimizer.exercise.check(attempts[order]).correct] == [right]
 
 
 def doubling():

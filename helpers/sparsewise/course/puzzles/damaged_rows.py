@@ -23,6 +23,7 @@ DAMAGE = [
     },
     {"table.weight": 12 * [torch.nan]},
     {"table.weight": [3e38]},  # huge, and finite
+    {"head.weight": 12 * [torch.nan]},  # all of it
 ]
 
 
@@ -48,6 +49,7 @@ exercise = Exercise(
     by_torch,
     "Go through `model.named_parameters()`. `p.reshape(len(p), -1)` gives rows even for a vector, and "
     "`isfinite()` marks the healthy numbers.",
+    describe=lambda model: dict(model.named_parameters()),
 )
 
 
@@ -64,6 +66,11 @@ def misses_nan(model: nn.Module) -> Rows:
 @exercise.mistake("An overflow can be negative too: -inf was missed.")
 def misses_negative_inf(model: nn.Module) -> Rows:
     return _rows_where(model, lambda p: p.isnan() | p.isposinf())
+
+
+@exercise.mistake("That lists a row only if all of its numbers are bad. One is enough.")
+def needs_a_whole_row(model: nn.Module) -> Rows:
+    return _rows_where(model, lambda p: ~p.isfinite().reshape(len(p), -1).any(dim=1))
 
 
 @exercise.mistake("Leave out the parameters that have no damaged row.")
