@@ -49,7 +49,7 @@ class Comparison(dict[str, Trial]):
         for name, trial in self.items():
             step = "estimated" if trial.step_ms is None else f"{trial.step_ms:,.2f} ms"
             distance = "" if trial.distance is None else f"{trial.distance:.2%}"
-            table.append(f"{name:20}{step:>12}{trial.memory / 1e6:>13,.1f} MB{distance:>12}".rstrip())
+            table.append(f"{name:20}{step:>12}{trial.memory / 1e6:>13,.2f} MB{distance:>12}".rstrip())
         notes = [f"Left out {name}: {reason}" for name, reason in self.skipped.items()]
         if any("touched" in name for name in self):
             notes.append('"touched" grows towards the size of full moments as a run sees more rows.')
