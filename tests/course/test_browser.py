@@ -62,7 +62,7 @@ def printed_url(tmp_path):
 @pytest.fixture
 def page(browser):
     # Tall enough for the whole chapter, because JupyterLab draws only the cells in view.
-    page = browser.new_page(viewport={"width": 1200, "height": 9000})
+    page = browser.new_page(viewport={"width": 1200, "height": 14000})
     page.set_default_timeout(120_000)
     page.on("dialog", lambda dialog: dialog.accept())  # "Leave this page?"
     expect.set_options(timeout=120_000)
