@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import nbformat
 from docutils import nodes
 from sphinx.application import Sphinx
 
@@ -29,7 +30,7 @@ GUIDES = [
 project = "sparsewise"
 extensions = ["myst_nb", "slider_pages"]
 root_doc = "README"
-include_patterns = ["README.md", "docs/*.md", "notebooks/*.ipynb"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "notebooks/*.ipynb"]
 exclude_patterns = [".*", "**/.ipynb_checkpoints", "build", "out", "site"]
 
 myst_enable_extensions = ["dollarmath"]
@@ -60,10 +61,19 @@ def add_menu(app: Sphinx, page: str, source: list[str]) -> None:
     chapters = sorted(f"notebooks/{path.stem}" for path in app.srcdir.glob("notebooks/*.ipynb"))
     pages = {path.stem for path in app.srcdir.glob("docs/*.md")}
     guides = [name for name in GUIDES if name in pages] + sorted(pages - set(GUIDES))
-    for caption, entries in {"Course": chapters, "Manual": [f"docs/{name}" for name in guides]}.items():
+    manual = [f"docs/{name}" for name in guides] + [path.stem for path in app.srcdir.glob("CHANGELOG.md")]
+    for caption, entries in {"Course": chapters, "Manual": manual}.items():
         source[0] += "\n".join(
             ["\n\n```{toctree}", ":hidden:", f":caption: {caption}", "", *entries, "```\n"]
         )
+
+
+def drop_answer_checks(_app: Sphinx, page: str, source: list[str]) -> None:
+    """They only assert what the folded answer says, and would pass for an exercise's solution."""
+    if page.startswith("notebooks/"):
+        notebook = nbformat.reads(source[0], as_version=4)
+        notebook.cells = [cell for cell in notebook.cells if "answer" not in cell.metadata.get("tags", [])]
+        source[0] = nbformat.writes(notebook)
 
 
 def mark_columns(_app: Sphinx, page: nodes.document) -> None:
@@ -97,6 +107,7 @@ def write_error_index(app: Sphinx) -> None:
 
 def setup(app: Sphinx) -> None:
     app.connect("source-read", add_menu)
+    app.connect("source-read", drop_answer_checks, priority=600)  # after the frames are found by their code
     app.connect("doctree-read", mark_columns)
     app.connect("html-page-context", mark_indents)
     app.connect("builder-inited", write_error_index)

@@ -11,11 +11,27 @@ import sys
 import time
 from pathlib import Path
 
+import nbformat
 import pytest
+from nbformat.v4 import new_code_cell, new_notebook
 from playwright.sync_api import expect
 
+from sparsewise.course.saving import KERNELSPEC
+
 ROOT = Path(__file__).parents[2]
-CHAPTER = "01_sparse_gradients.ipynb"
+CHAPTER = "12_link_prediction.ipynb"  # is only read
+SMALL = "00_small.ipynb"  # is run, twice
+SMALL_CELL = """\
+from sparsewise import course
+
+def draw(rows):
+    figure, axes = course.plots.subplots()
+    axes.bar(["rows"], [rows])
+    return figure
+
+with course.expect_error(KeyError, "lost"):
+    {}["lost"]
+course.explore(draw, rows=course.Slider([64, 1_024, 65_536], start=1_024))"""
 WAKE_UP = "Run the chapter to move the sliders"
 
 pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
@@ -25,6 +41,8 @@ pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 def printed_url(tmp_path):
     """The URL that `make lab` prints in a copy of the course, with none of the developer's own settings."""
     shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
+    small = new_notebook(cells=[new_code_cell(SMALL_CELL)], metadata={"kernelspec": KERNELSPEC})
+    nbformat.write(small, tmp_path / "notebooks" / SMALL)
     shutil.copy(ROOT / "Makefile", tmp_path)
     jupyter = tmp_path / ".venv/bin/jupyter"
     jupyter.parent.mkdir(parents=True)
@@ -61,8 +79,7 @@ def printed_url(tmp_path):
 
 @pytest.fixture
 def page(browser):
-    # Tall enough for the whole chapter, because JupyterLab draws only the cells in view.
-    page = browser.new_page(viewport={"width": 1200, "height": 14000})
+    page = browser.new_page(viewport={"width": 1280, "height": 1000})
     page.set_default_timeout(120_000)
     page.on("dialog", lambda dialog: dialog.accept())  # "Leave this page?"
     expect.set_options(timeout=120_000)
@@ -72,7 +89,7 @@ def page(browser):
 class Reader:
     def __init__(self, page):
         self.page = page
-        self.cell = page.locator(".jp-CodeCell", has_text="course.explore(")
+        self.cell = page.locator(".jp-CodeCell:visible", has_text="course.explore(")
         self.figure = self.cell.locator(".jp-OutputArea img:visible")
         self.handle = self.cell.locator(".noUi-handle")
         self.note = self.cell.get_by_text(WAKE_UP)
@@ -81,8 +98,8 @@ class Reader:
         self.page.get_by_role("menuitem", name=menu, exact=True).click()
         self.page.locator(".lm-Menu").get_by_text(item, exact=True).click()
 
-    def open_chapter(self):
-        self.page.locator(".jp-DirListing-item", has_text=CHAPTER).dblclick()
+    def open_chapter(self, name=SMALL):
+        self.page.locator(".jp-DirListing-item", has_text=name).dblclick()
 
     def wait_for_the_kernel(self):
         indicator = self.page.locator(".jp-Notebook-ExecutionIndicator:visible")
@@ -96,7 +113,7 @@ class Reader:
 
     def save(self):
         self.choose("File", "Save Notebook")
-        expect(self.page.locator(".lm-TabBar-tab.jp-mod-dirty", has_text=CHAPTER)).to_have_count(0)
+        expect(self.page.locator(".lm-TabBar-tab.jp-mod-dirty", has_text=SMALL)).to_have_count(0)
 
     def drags_and_sees_a_new_figure(self, to):
         expect(self.handle).to_be_visible()
@@ -128,12 +145,19 @@ def test_a_slider_works_through_a_reload_a_reopening_and_a_restart(printed_url, 
     page.goto(printed_url)
     expect(page.locator(".jp-Notebook h1")).to_contain_text("00")
 
-    reader.open_chapter()
+    page.set_viewport_size({"width": 1280, "height": 14_000})  # JupyterLab draws only the cells in view
+    reader.open_chapter(CHAPTER)
     reader.sees_the_figure_and_what_to_run()
     expect(page.locator(".jp-InputPlaceholder", has_text="Solution")).to_be_visible()
     text = page.locator(".jp-Notebook:visible").inner_text()
-    assert "Answer" in text and "def solution" not in text and "16,384 ids" not in text
+    assert "Answer" in text and "def solution" not in text and "high precision costs" not in text
+    too_wide = "boxes => boxes.filter(box => box.scrollWidth > box.clientWidth).map(box => box.innerText)"
+    code = page.locator(".jp-CodeCell .cm-scroller:visible")
+    assert code.count() > 10 and code.evaluate_all(too_wide) == []
+    reader.choose("File", "Close Tab")
+    page.set_viewport_size({"width": 1280, "height": 1000})
 
+    reader.open_chapter()
     reader.run_all()
     errors = page.locator("[data-mime-type='application/vnd.jupyter.stderr']:visible")
     expect(errors).to_have_count(1)  # the lesson's
@@ -161,3 +185,7 @@ def test_a_slider_works_through_a_reload_a_reopening_and_a_restart(printed_url, 
 
     reader.run_all()
     reader.drags_and_sees_a_new_figure("64")
+
+    page.reload()  # without saving
+    reader.sees_the_figure_and_what_to_run()
+    expect(reader.note).to_contain_text("a reload loses them unless you have saved")

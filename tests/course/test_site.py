@@ -57,17 +57,18 @@ def test_no_internal_link_is_dead(site):
 
 def test_every_chapter_and_page_is_in_the_menu_and_the_search_index(site):
     menu = {link["href"] for link in parse(site / "README.html").select(".sidebar-tree a")}
-    sources = [*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("docs/*.md")]
+    sources = [*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("docs/*.md"), ROOT / "CHANGELOG.md"]
     assert menu == {path.relative_to(ROOT).with_suffix(".html").as_posix() for path in sources}
     assert "addcmul_" in (site / "searchindex.js").read_text(encoding="utf-8")
     assert parse(site / "index.html").a["href"] == "README.html"
 
 
 def test_a_slider_leaves_a_figure_and_a_solution_is_folded(site):
-    page = parse(site / "notebooks/01_sparse_gradients.html")
+    page = parse(site / "notebooks/12_link_prediction.html")
     (slider,) = (cell for cell in page.select("div.cell") if "course.explore(" in cell.text)
     assert len(slider.select("img")) == 1
     assert any("def solution" in folded.text for folded in page.select("details:not([open])"))
+    assert page.text.count("Show the solution") == 1
 
 
 def offered(page):
@@ -101,12 +102,14 @@ def test_the_paste_box_agrees_with_the_notebook_on_every_wording(site, phone, pa
         assert phone.locator(".error-matches img").count() == 0
 
 
-def test_on_a_phone_no_page_scrolls_sideways_nor_does_code_or_an_error(site, phone):
+def test_on_a_phone_or_a_laptop_no_page_scrolls_sideways_nor_does_code_or_an_error(site, phone):
     boxes = "html, .cell_input pre, article blockquote, #if-you-came-with-an-error .table-wrapper"
     too_wide = "boxes => boxes.filter(box => box.scrollWidth > box.clientWidth + 1).map(box => box.tagName)"
     for page in [site / "README.html", *site.glob("docs/*.html"), *site.glob("notebooks/*.html")]:
         phone.goto(page.as_uri())
-        assert phone.locator(boxes).evaluate_all(too_wide) == [], page.name
+        for width in 375, 1280:
+            phone.set_viewport_size({"width": width, "height": 700})
+            assert phone.locator(boxes).evaluate_all(too_wide) == [], (page.name, width)
 
 
 def test_on_a_phone_a_wrapped_line_of_code_stays_inside_its_indentation(site, phone):

@@ -119,6 +119,12 @@ def test_frames_are_drawn_again_only_if_what_they_depend_on_changes(project, mon
     assert not is_cached(small_chapter())
 
 
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_git_ignores_the_frames():
+    paths = [str(frames.CACHE / "01_small/key/0-0.png"), "site/_frames/01_small/key/0-0.png"]
+    assert subprocess.check_output(["git", "check-ignore", *paths], cwd=ROOT, text=True).split() == paths
+
+
 def test_a_setting_that_cannot_be_drawn_is_named_and_too_many_are_refused(monkeypatch):
     monkeypatch.setenv(sliders.FRAMES_VARIABLE, "1")
     with pytest.raises(RuntimeError, match=r"cannot be drawn at \{'x': 0\}: ZeroDivisionError"):
