@@ -1,10 +1,12 @@
 import csv
 import io
+import json
 import os
 import random
 import re
 import unicodedata
 
+import pandas
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -58,6 +60,9 @@ HEADER = ("type", "source", "target")
 FORMS = {
     "tabs": lambda e: lines(e, "\t"),
     "commas": lambda e: lines(e, ","),
+    "double colons": lambda e: lines(e, "::"),
+    "printed tuples": lambda e: "".join(f"({', '.join(row)})\n" for row in e),
+    "JSON lists": lambda e: "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in e),
     "semicolons": lambda e: lines(e, ";"),
     "bars": lambda e: lines(e, " | "),
     "comma and space": lambda e: lines(e, ", "),
@@ -125,7 +130,8 @@ ids = st.text(st.sampled_from("ab07 ,;|\"'#%é東😀"), min_size=1, max_size=6)
 def test_any_quoted_id_survives(tmp_path_factory, names, separator, encoding):
     edges = make_edges(names)
     content = as_csv([HEADER, *edges], delimiter=separator, quoting=csv.QUOTE_ALL).encode(encoding)
-    graph = read_graph(write(tmp_path_factory.mktemp("ids") / "edges.csv", content))
+    path = write(tmp_path_factory.mktemp("ids") / "edges.csv", content)
+    graph = read_graph(path, lines="2-")  # or it would ask about a rare id such as "%"
     assert true_edges(graph) == {(t, frozenset(ends)) for t, *ends in edges}
 
 
@@ -246,6 +252,8 @@ def test_shared_ids_are_one_node_with_a_note_unless_that_was_said(read, columns,
 
 # The file, the words beside each choice that its owner would take, and the right graph.
 APART = untyped(purchases("user:{}", "item:{}"))
+BASKETS = {f"u{u}": [f"i{i}" for i in range(u, u + 9 + u % 7)] for u in range(40)}
+BOUGHT = untyped((user, item) for user, items in BASKETS.items() for item in items)
 AMBIGUOUS = {
     "numbered apart": (lines(purchases()), ["two kinds"], APART),
     "numbered apart under source,target": ("source target\n" + lines(purchases()), ["two kinds"], APART),
@@ -280,10 +288,16 @@ AMBIGUOUS = {
         ["every line"],
         TYPED | {("1", frozenset(("x", n))) for n in "567"},
     ),
-    "a user and its items": (
-        lines((f"u{u}", *(f"i{i}" for i in range(u, u + 9 + u % 7))) for u in range(40)),
+    "a user and its items": (lines((u, *items) for u, items in BASKETS.items()), ["neighbours"], BOUGHT),
+    "its items after a tab": (
+        lines(((user, ",".join(items)) for user, items in BASKETS.items()), "\t"),
         ["neighbours"],
-        untyped((f"u{u}", f"i{i}") for u in range(40) for i in range(u, u + 9 + u % 7)),
+        BOUGHT,
+    ),
+    "its items as pandas saves a list": (
+        as_csv([("user", "items"), *BASKETS.items()]),
+        ["neighbours"],
+        BOUGHT,
     ),
 }
 
@@ -298,6 +312,15 @@ def test_following_the_advice_gives_the_right_graph(read, case):
         name, value = re.search(rf'(?m)^  (columns|lines)="(.*)" .*{answer}', str(caught.value)).groups()
         options[name] = value
     assert true_edges(read(content, **options)) == expected
+
+
+@pytest.mark.parametrize("one_a_line", [True, False])
+def test_the_advice_for_json_converts_it(read, tmp_path, monkeypatch, one_a_line):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(GraphError, match="this is JSON") as caught:
+        read(pandas.DataFrame(EDGES, columns=HEADER).to_json(orient="records", lines=one_a_line))
+    exec(str(caught.value).partition("convert it with ")[2], {"pandas": pandas, "path": "edges.txt"})
+    assert true_edges(read_graph("edges.csv")) == TYPED
 
 
 @pytest.mark.parametrize(
@@ -325,7 +348,6 @@ BROKEN = {
     "one column": ("a\nb\n", "cannot be split into columns"),
     "binary": (TOP + "\0\n" + REST, "not plain text"),
     "workbook": (b"PK\x03\x04\x14\0....", "not plain text"),
-    "JSON Lines": ('{"source":1,"target":2}\n', "this is JSON"),
     "empty": ("", "there are no edges"),
     "only a header": ("source,target\n", "there are no edges"),
     "tiny": (lines([HEADER, *make_edges(WORDS)[:10]]), "too few edges"),

@@ -11,6 +11,7 @@ from .data import GraphError
 from .rows import Rows
 
 MAX_EDGE_TYPES = 100
+LIST_ITEM = re.compile(r"[^\s,;|\[\]']+")  # of a list in one field, such as "a b" or "['a', 'b']"
 
 Choices = dict[Row | str, str]  # roles for `columns` or a text for `lines`, and when each is right
 
@@ -34,11 +35,13 @@ def evident_roles(rows: Rows) -> Row:
     """Without a header that says so, the nodes are in the two columns that hold the same ids."""
     if rows.width < 2:
         raise ask(rows, "has one column, and an edge needs two. Put a tab or a comma between its ids.", {})
+    neighbours: Choices = {("source", "target..."): "if a line is a node and all its neighbours"}
+    is_ragged = len(set(map(len, rows.body.values()))) > 3
     values = [set(rows.column(place)) - {""} for place in range(rows.width)]
     varied = [place for place in range(min(rows.width, 12)) if len(values[place]) > 1]
     pairs = list(itertools.combinations(varied, 2))
     alike = [(a, b) for a, b in pairs if len(pairs) == 1 or _hold_the_same_ids(values[a], values[b])]
-    choices: Choices = {}
+    choices: Choices = dict(neighbours) if is_ragged else {}
     for first, second in [*alike, *pairs[:3]][:6]:
         roles = with_kinds(
             tuple("?" if at in (first, second) else "-" for at in range(rows.width)), *UNKNOWN_KINDS
@@ -49,17 +52,15 @@ def evident_roles(rows: Rows) -> Row:
         ]
         types = [at for at in others if _may_be_types(values[at])]
         typed = [(*roles[:at], "type", *roles[at + 1 :]) for at in types]
-        choices |= {
-            row: f"{choices[roles]}, and column {row.index('type') + 1} the edge's type" for row in typed
-        }
+        for row in typed if rows.width <= 4 else typed[:1]:
+            choices[row] = f"{choices[roles]}, and column {row.index('type') + 1} the edge's type"
         if alike == [(first, second)] and not types:
             return roles
         # A column after the nodes may as well be a weight. A wide range of numbers is unlike types too.
         is_plain = len(types) == 1 and types[0] < second and not rows.header
         if alike == [(first, second)] and is_plain and _look_like_types(values[types[0]], len(values[first])):
             return typed[0]
-    choices["source", "target..."] = "if a line is a node and all its neighbours"
-    raise ask(rows, "does not say what its columns hold.", choices)
+    raise ask(rows, "does not say what its columns hold.", choices | neighbours)
 
 
 def check_lines(rows: Rows, roles: Row, lines_given: bool) -> None:
@@ -81,6 +82,13 @@ def check_lines(rows: Rows, roles: Row, lines_given: bool) -> None:
     if short:
         doubt = f"lacks one of the columns {','.join(roles)}. Complete it, or check its separator."
         raise ask(rows, doubt, _without(rows, short), short[0])
+    if needed == ends_of(roles) and not lines_given and _is_a_list_for_each(*map(rows.column, needed)):
+        as_list = (*roles[: needed[1]], roles[needed[1]] + "...")
+        choices = {
+            as_list: "if it lists the node's neighbours",
+            f"{next(iter(rows.body))}-": "if it is one id",
+        }
+        raise ask(rows, f"has what may be a list in column {needed[1] + 1}.", choices)
     odd = sorted({line for place in needed for line in _odd_lines(rows, place, place in ends_of(roles))})
     if odd and not lines_given:
         choices = {**_without(rows, odd), f"{next(iter(rows.body))}-": "if every line is an edge"}
@@ -116,6 +124,11 @@ def _odd_lines(rows: Rows, place: int, holds_nodes: bool) -> list[int]:
     is_new = all(rows.uses[text] == 1 and look(text) == "word" for text in rows.body[first])
     is_count = texts[first] == str(len(texts) - 1) and rows.uses[texts[first]] == 1
     return [*odd, first] if (is_new or is_count) and not rows.header and len(texts) > 20 else odd
+
+
+def _is_a_list_for_each(nodes: list[str], texts: list[str]) -> bool:
+    has_parts = sum(LIST_ITEM.fullmatch(text) is None for text in texts)
+    return len(set(nodes)) == len(nodes) > 20 and 2 * has_parts > len(texts)
 
 
 def _without(rows: Rows, lines: list[int]) -> Choices:

@@ -11,7 +11,7 @@ import torch
 
 from .columns import UNKNOWN_KINDS, Row, ends_of, picked, roles_of, with_kinds
 from .data import Graph, GraphError, assemble
-from .doubts import MAX_EDGE_TYPES, Choices, ask, check_lines, evident_roles, may_be_numbered_apart
+from .doubts import LIST_ITEM, MAX_EDGE_TYPES, Choices, ask, check_lines, evident_roles, may_be_numbered_apart
 from .rows import Rows
 from .split import split_edges
 
@@ -124,7 +124,8 @@ def _edges(rows: Rows, roles: Row, lines_given: bool, training: Row = ()) -> lis
     first, second = ends_of(roles)
     if [training[end] for end in ends_of(training)] == [roles[second], roles[first]] != [roles[first]] * 2:
         first, second = second, first
-    neighbours = slice(second, None if roles[-1].endswith("...") else second + 1)
+    is_list = roles[-1].endswith("...")
+    in_one_field = is_list and max(map(len, rows.body.values())) == len(roles)
     types = rows.column(roles.index("type")) if "type" in roles else ["edge"] * len(rows.body)
     labels = rows.column(roles.index("label")) if "label" in roles else ["1"] * len(rows.body)
     meaning = {
@@ -138,7 +139,9 @@ def _edges(rows: Rows, roles: Row, lines_given: bool, training: Row = ()) -> lis
             }
             doubt = f"has the label {label!r}, which must be 1 for an edge or 0 for none."
             raise ask(rows, doubt, {} if training or "type" in roles else as_type, line)
-        edges += [(edge_type, row[first], other, meaning[label], line) for other in row[neighbours] if other]
+        fields = row[second:] if is_list else row[second : second + 1]
+        others = LIST_ITEM.findall(" ".join(fields)) if in_one_field else fields
+        edges += [(edge_type, row[first], other, meaning[label], line) for other in others if other]
     return edges
 
 

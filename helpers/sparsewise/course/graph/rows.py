@@ -23,6 +23,7 @@ MAX_BYTES = 1_000_000_000
 MAX_TITLE_LINES = 50
 MEMORY_PER_LINE = 500  # bytes at the peak; see benchmarks/link_prediction.py
 COMMENT = re.compile(r"\s*(?:(?:#+|%+|//)(?:\s+|$)|%%|```)")
+BRACKETED = re.compile(r"^\s*[(\[]([^()\[\]]*)[)\]],?\s*$")  # a printed tuple or list
 
 
 class Rows:
@@ -63,9 +64,12 @@ class Rows:
         text = decoded.unicode_markup
         if text is None or decoded.contains_replacement_characters or "\0" in text:
             raise self.error("this is not plain text. Open it, and save the edges as CSV in UTF-8.")
-        if re.match(r'\s*(\[\s*)?\{\s*"', text):
-            convert = "pandas.read_json(path, lines=True).to_csv('edges.csv', index=False)"
-            raise self.error(f"this is JSON. If each line is an edge, convert it with {convert}")
+        if json := re.match(r'\s*(?P<array>\[\s*)?\{\s*"', text):
+            one_a_line = not json["array"]
+            convert = (
+                f"pandas.read_json(path, lines={one_a_line}, dtype=False).to_csv('edges.csv', index=False)"
+            )
+            raise self.error(f"this is JSON. If each record is an edge, convert it with {convert}")
         needed = MEMORY_PER_LINE * max(text.count("\n"), text.count("\r")) / 1e9
         if needed > (free := free_memory(torch.device("cpu")) / 1e9):
             raise self.error(f"it needs {needed:.1f} GB of memory, and {free:.1f} is free. Use a part of it.")
@@ -77,10 +81,15 @@ class Rows:
         sample = sorted(filter(re.compile(r"\w").search, lines[:1000]), key=len)
         if not sample:
             raise self.error("there are no edges.")
+        typical = sample[len(sample) // 4]
+        if all(map(BRACKETED.fullmatch, sample)):
+            lines, typical = [BRACKETED.sub(r"\1", line) for line in lines], BRACKETED.sub(r"\1", typical)
+        if not re.search("[\t;|, ]", typical):  # MovieLens has a separator of two characters
+            lines, typical = [line.replace("::", "\t") for line in lines], typical.replace("::", "\t")
         sniffer, clean, rows, line = csv.Sniffer(), cache(_clean), {}, 1
         sniffer.preferred = list("\t;|, ")
         try:
-            self._separator = sniffer.sniff(sample[len(sample) // 4].strip(" \n"), "\t;|, ").delimiter
+            self._separator = sniffer.sniff(typical.strip(" \n"), "\t;|, ").delimiter
             reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True, strict=True)
             for fields in reader:
                 while fields and not clean(fields[-1]):
