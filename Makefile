@@ -26,7 +26,7 @@ help:
 	@echo "make lab      open the course in JupyterLab"
 	@echo "make run      execute it into out/  [DEVICE=cuda] [SIZE=full] [SEED=1] [ONLY=05] [DATA=path]"
 	@echo "              for a graph that needs them: [COLUMNS=user,item,-] [LINES=2-500]"
-	@echo "make test     lint, types, pytest, and every chapter under papermill, 02 to 07 under nbval"
+	@echo "make test     lint, types, pytest, chapters 02 to 07 under nbval and the others under papermill"
 	@echo "make bench    speed and memory against the peers  [DEVICE=cuda]"
 	@echo "make site     build the chapters and docs into site/, with working sliders  [ONLY=05]"
 	@echo "make refresh  rerun the chapters and save their outputs  [ONLY=05]"
@@ -62,13 +62,15 @@ site: $(READY)
 	rm -rf site && mv build/site/html site
 	@echo "Open site/index.html"
 
-test: CHAPTERS = notebooks/0[2-7]_*.ipynb
-test: lint test-code test-nbval test-papermill
-CHAPTERS = notebooks
-
 # A process a core, each on one thread. A file's tests stay together, since they share fixtures.
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN | awk '{print ($$1 < 4 ? $$1 : 4)}')
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
+NBVAL := --nbval-lax --nbval-current-env --nbval-cell-timeout=300
+CHAPTERS = notebooks
+
+# One queue for all, so that no core waits. Papermill takes the chapters that nbval does not.
+test: lint
+	$(PYTEST) $(NBVAL) -o python_files="test_*.py run_chapters.py" tests notebooks/0[2-7]_*.ipynb helpers
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -79,7 +81,7 @@ test-code: $(READY)
 	$(PYTEST)
 
 test-nbval: $(READY)
-	$(PYTEST) --nbval-lax --nbval-current-env --nbval-cell-timeout=300 $(CHAPTERS)
+	$(PYTEST) $(NBVAL) $(CHAPTERS)
 
 test-papermill: $(READY)
 	$(PYTEST) --dist=load --maxschedchunk=1 tests/course/run_chapters.py

@@ -25,7 +25,7 @@ jobs:
           pip install -e ".[course,dev]"
           pip show torch
       - name: Chapters
-        run: python -m sparsewise.course.batch --test-sliders
+        run: python -m pytest tests/course/run_chapters.py
       - name: Library
         if: ${{ !cancelled() }}
         run: python -m pytest

@@ -1,4 +1,4 @@
-"""A browser, and error lines for the tests of the error index and of the site's search."""
+"""Guards for nbval, a browser, and error lines for the tests of the error index and of the site's search."""
 
 import re
 import shutil
@@ -6,7 +6,20 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import sections
 from playwright.sync_api import sync_playwright
+
+
+def pytest_collection_modifyitems(items):
+    """A chapter that nbval runs gets the guards of run_chapters.py, and needs no second run there."""
+    under_nbval = {item.path: item.parent.nb for item in items if item.path.suffix == ".ipynb"}
+    for notebook in under_nbval.values():
+        sections.guard(notebook, rerun=False)
+
+    def runs_twice(item):
+        return item.path.name == "run_chapters.py" and item.callspec.params["chapter"] in under_nbval
+
+    items[:] = [item for item in items if not runs_twice(item)]
 
 
 @pytest.fixture(scope="module")  # Playwright's event loop must not outlast the tests that use it

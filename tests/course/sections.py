@@ -1,5 +1,6 @@
 """Check that a chapter's sections can be run again in any order: `conflicts` by reading, `guard` by running."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -46,7 +47,10 @@ def conflicts(notebook: NotebookNode) -> list[str]:
 
 
 def guard(notebook: NotebookNode, rerun: bool) -> None:
-    """Add cells that fail if a section changes another's objects, and that rerun the sections, last to first."""
+    """Make the cells draw both ends of each slider, and fail if a section changes another's objects.
+
+    With `rerun`, add cells that run the sections again, last to first.
+    """
     sections = split(notebook)
     names = {title: [names_in(cell.source) for cell in cells] for title, cells in sections.items()}
     sets = {title: {name for cell in cells for name in cell.sets} for title, cells in names.items()}
@@ -54,22 +58,27 @@ def guard(notebook: NotebookNode, rerun: bool) -> None:
     shared = {name for title in sections for name in needs[title] - sets[title]}
     owners = {name: title for title in sections for name in sorted(sets[title] & shared)}
 
-    def check(title: str) -> NotebookNode:
-        return new_code_cell(f"_guard.after({title!r}, globals())")
+    def check(title: str) -> str:
+        return f"_guard.after({title!r}, globals())"
 
     if len(sections) < 2:
         return
-    checks = [check(title) for title in sections]
-    for cells, cell in zip(sections.values(), checks, strict=True):
-        notebook.cells.insert(notebook.cells.index(cells[-1]) + 1, cell)
-    checks[0].source = (
-        f"import sys as _sys\n_sys.path.append({str(Path(__file__).parent)!r})\n"
-        f"from sections import Guard as _Guard\n_guard = _Guard({owners!r})\n{checks[0].source}"
+    again = [title for title in reversed(sections) if title != SET_UP] if rerun else []
+    copies = [
+        source for title in again for source in [*(cell.source for cell in sections[title]), check(title)]
+    ]
+    # A check opens the next section: after a cell's last line, it would keep that line's value from being shown.
+    titles = list(sections)
+    for done, following in itertools.pairwise(titles):
+        sections[following][0].source = f"{check(done)}\n{sections[following][0].source}"
+    sections[titles[-1]][-1].source += f"\n{check(titles[-1])}"
+    sections[titles[1]][0].source = (
+        f"import os as _os, sys as _sys\n_os.environ[{TEST_VARIABLE!r}] = '1'\n"
+        f"_sys.path.append({str(Path(__file__).parent)!r})\n"
+        f"from sections import Guard as _Guard\n_guard = _Guard({owners!r})\n{sections[titles[1]][0].source}"
     )
     if rerun:
-        notebook.cells.append(new_code_cell(f"import os as _os\n_os.environ[{TEST_VARIABLE!r}] = '0'"))
-        for title in [title for title in reversed(sections) if title != SET_UP]:
-            notebook.cells += [*(new_code_cell(cell.source) for cell in sections[title]), check(title)]
+        notebook.cells += map(new_code_cell, [f"_os.environ[{TEST_VARIABLE!r}] = '0'", *copies])
 
 
 class Guard:

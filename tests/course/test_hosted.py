@@ -66,7 +66,11 @@ def test_a_lone_chapter_installs_the_course_and_keeps_the_hosts_torch(host, tmp_
     notebook = nbformat.read(ROOT / "notebooks/01_sparse_gradients.ipynb", as_version=4)
     (install,) = [cell for cell in notebook.cells if "install" in cell.metadata.get("tags", [])]
     install.source = hosted.install_cell(publish(tmp_path / "the course"))
-    notebook.cells.append(new_code_cell("print(course.__file__, torch.__file__, sep='\\n')"))
+    # Up to its first picture. The chapter's own test runs the rest.
+    drawn = next(
+        place for place, cell in enumerate(notebook.cells) if "pictures." in cell.source.split("\n")[-1]
+    )
+    notebook.cells[drawn + 1 :] = [new_code_cell("print(course.__file__, torch.__file__, sep='\\n')")]
     NotebookClient(notebook, kernel_name="host", timeout=300).execute()
 
     course_file, torch_file = map(Path, notebook.cells[-1].outputs[0].text.splitlines())
