@@ -12,6 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from training_runs import Run, Task, as_under_torchrun, error, with_lightning
 
+import sparsewise as sw
 from sparsewise.integrations.lightning import SparseStrategy, SparseTrainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning:lightning")
@@ -35,6 +36,33 @@ def test_clips_as_on_dense_tables(options, clips, tmp_path):
     found = with_lightning(OURS, tmp_path, **options)
     assert error(found, with_lightning(DENSE, tmp_path, **options)) < 1e-3
     assert (error(found, with_lightning(DENSE, tmp_path, gradient_clip_val=None)) > 0.01) == clips
+
+
+@pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
+def test_clips_for_a_capturable_optimizer(precision, tmp_path):
+    found = with_lightning(Run(precision=precision, capturable=True), tmp_path)
+    assert error(found, with_lightning(Run(precision=precision), tmp_path)) < 1e-4
+
+
+def test_clips_a_gradient_that_triton_leaves_padded(triton):
+    table = sw.Embedding(9, 4)
+    optimizer = sw.Adam(table.parameters(), capturable=True)
+    table(torch.tensor([3, 3, 5])).sum().backward()
+    expected = table.weight.grad.to_dense()
+    SparseTrainer(**QUIET).precision_plugin.clip_gradients(optimizer, 1.0, "norm")
+    torch.testing.assert_close(table.weight.grad.to_dense(), expected / expected.norm())
+
+
+@pytest.mark.parametrize("offload", [True, False])
+def test_resumed_moments_stay_on_the_host_if_they_are_offloaded(offload):
+    table = sw.Embedding(9, 4)
+    optimizer = sw.Adam(table.parameters(), offload=offload)
+    table(torch.tensor([3])).sum().backward()
+    optimizer.step()
+    strategy = SparseTrainer(**QUIET).strategy
+    strategy.optimizers, strategy._root_device = [optimizer], torch.device("meta")  # in place of a GPU
+    strategy.load_optimizer_state_dict({"optimizer_states": [optimizer.state_dict()]})
+    assert optimizer.state[table.weight]["exp_avg"].is_cpu == offload
 
 
 def test_clips_by_value_on_two_processes_with_the_default_strategy(ranks, tmp_path):

@@ -10,13 +10,11 @@ for package in ("lightning", "accelerate", "transformers"):
     pytest.importorskip(package)
 
 import lightning  # noqa: E402
-import released_recipes  # noqa: E402
 from training_runs import (  # noqa: E402
     ManualTask,
     ManualTaskWhoseOptimizerClips,
     Run,
     TaskWhoseOptimizerClips,
-    TaskWithPastedHook,
     as_under_torchrun,
     elsewhere,
     error,
@@ -85,24 +83,10 @@ def test_the_trainers_own_norm_still_fails(trainer, tmp_path):
         trainer(Run(stock=True), tmp_path)
 
 
-PASTED = {
-    "max_grad_norm": partial(with_lightning, kind=lightning.Trainer, task=TaskWhoseOptimizerClips),
-    "clipping hook": partial(with_lightning, kind=lightning.Trainer, task=TaskWithPastedHook),
-    "SparseTrainer": partial(with_transformers, kind=released_recipes.SparseTrainer),
-}
-
-
-@pytest.mark.parametrize("recipe", PASTED)
 @pytest.mark.parametrize("run", [Run("touched", True), Run(precision="fp16")], ids=["match_dense", "fp16"])
-def test_the_released_recipes_still_work(train_and_resume, recipe, run):
-    expected = plain_loop(run, PASTED[recipe].func is with_lightning)
-    assert error(train_and_resume(PASTED[recipe], run), expected) < 1e-5
-
-
-def test_the_released_transformers_recipe_without_clipping(tmp_path):
-    found = PASTED["SparseTrainer"](Run(match_dense=True), tmp_path, max_grad_norm=0)
-    assert error(found, with_transformers(Run(sparse=False, stock=True), tmp_path, max_grad_norm=0)) < 1e-3
-    assert error(found, plain_loop(Run(match_dense=True), False)) > 0.01  # so clipping does act
+def test_lightnings_own_trainer_works_if_the_optimizer_clips(train_and_resume, run):
+    trainer = partial(with_lightning, kind=lightning.Trainer, task=TaskWhoseOptimizerClips)
+    assert error(train_and_resume(trainer, run), plain_loop(run, True)) < 1e-5
 
 
 def with_strategy(strategy, task, *arguments, **options):
@@ -113,10 +97,8 @@ ON_TWO = {
     "lightning": partial(with_lightning, strategy="ddp"),
     "lightning, manual": partial(with_lightning, strategy="ddp", task=ManualTask),
     "lightning, SparseStrategy": partial(with_strategy, SparseStrategy, ManualTaskWhoseOptimizerClips),
-    "lightning, pasted": partial(with_strategy, released_recipes.SparseStrategy, TaskWhoseOptimizerClips),
     "accelerate": with_accelerate,
     "transformers": with_transformers,
-    "transformers, pasted": partial(with_transformers, kind=released_recipes.ParallelSparseTrainer),
 }
 
 

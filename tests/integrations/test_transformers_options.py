@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -203,3 +204,14 @@ def test_offload_reaches_the_optimizer_and_changes_no_number(tmp_path):
     trainer.train()
     assert all(group["offload"] for group in trainer.sparse_optimizer.param_groups)
     assert error(trainer.model.state_dict(), train(SparseTrainer, tmp_path)) == 0
+
+
+def test_offloaded_moments_resume_on_the_host_when_there_are_several_gpus(tmp_path):
+    offloading = partial(SparseTrainer, offload=True)
+    assert error(train(offloading, tmp_path), train(offloading, tmp_path, resume=True)) == 0
+    trainer = build(offloading, tmp_path)
+    trainer.create_optimizer_and_scheduler(1)
+    with mock.patch.multiple(type(trainer.args), world_size=2, device=torch.device("meta")):
+        trainer._load_optimizer_and_scheduler(halfway(tmp_path))
+    moments = trainer.sparse_optimizer.state[trainer.model.words.weight]["exp_avg"]
+    assert moments.is_cpu and moments.any()

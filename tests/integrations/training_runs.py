@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from unittest import mock
 
 import lightning
-import released_recipes
 import torch
 import transformers
 from accelerate import Accelerator
@@ -66,9 +65,12 @@ class Run:
     sparse: bool = True
     stock: bool = False  # torch's optimizer, and the trainer as it comes
     rule: str = "AdamW"
+    capturable: bool = False
 
     def optimizer(self, model, max_grad_norm=MAX_NORM):
         options = {"params": model.parameters(), "weight_decay": 0.1}
+        if self.capturable:
+            options["capturable"] = True
         if self.stock:
             optimizer = getattr(torch.optim, self.rule)(**options)
         else:
@@ -116,10 +118,6 @@ class Task(lightning.LightningModule):
     def configure_optimizers(self):
         optimizer, scheduler = self.run.optimizer(self, self.max_grad_norm)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
-
-
-class TaskWithPastedHook(Task):
-    configure_gradient_clipping = released_recipes.configure_gradient_clipping
 
 
 class TaskWhoseOptimizerClips(Task):

@@ -6,6 +6,7 @@ import inspect
 import warnings
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import Trainer
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 import sparsewise as sw
 
@@ -82,6 +84,15 @@ class SparseTrainer(Trainer):
         super().create_accelerator_and_postprocess()
         # Trainer both clips and measures the norm for its logs through this method.
         self.accelerator.clip_grad_norm_ = partial(_clip_grad_norm_, self.accelerator)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """On several GPUs, Trainer would read offloaded moments straight onto the card."""
+        parts: dict[str, Any] = {OPTIMIZER_NAME: self.optimizer, SCHEDULER_NAME: self.lr_scheduler}
+        offloaded = any(group.get("offload") for group in self.sparse_optimizer.param_groups)
+        if not (offloaded and checkpoint and all(Path(checkpoint, name).is_file() for name in parts)):
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        for name, part in parts.items():
+            part.load_state_dict(torch.load(Path(checkpoint, name), map_location="cpu", weights_only=True))
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
         accelerator = self.accelerator
