@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import random
+import statistics
+import tempfile
 import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -13,6 +15,8 @@ import transformers
 from torch import Tensor
 
 from sparsewise.course import movielens
+from sparsewise.course.memory import peak_bytes
+from sparsewise.course.settings import Run
 from sparsewise.course.timing import wait_for
 
 NAME = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -86,6 +90,46 @@ def word_tokenizer(texts: Iterable[str]) -> Any:
     )
     words.train_from_iterator(texts, counter)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", unk_token="<unk>")
+
+
+def examples(tokenizer: Any, texts: list[str], labels: Tensor) -> list[dict[str, Any]]:
+    """Texts as `Trainer` takes them, cut to 24 tokens."""
+    ids = tokenizer(texts, truncation=True, max_length=24)["input_ids"]
+    return [{"input_ids": one, "labels": row} for one, row in zip(ids, labels.tolist(), strict=True)]
+
+
+def quiet_arguments(run: Run, **options: Any) -> Any:
+    """`TrainingArguments` for a run on the chapter's one device that saves and reports nothing."""
+    arguments = transformers.TrainingArguments(
+        tempfile.gettempdir(),
+        seed=run.seed,
+        use_cpu=run.device.type == "cpu",
+        dataloader_pin_memory=False,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=not run.full,
+        **options,
+    )
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # or Trainer would spread each batch over all GPUs
+    return arguments
+
+
+def train_and_measure(trainer: Any) -> dict[str, float]:
+    """Call `trainer.train()`. The peak is the weights plus the most that training adds to them."""
+    clock = StepClock()
+    trainer.add_callback(clock)
+    trainer.remove_callback(transformers.PrinterCallback)
+    weights = sum(weight.nbytes for weight in trainer.model.parameters())
+    peak = weights + peak_bytes(trainer.train, trainer.args.device)
+    return {"step (ms)": statistics.median(clock.ms), "peak (MB)": peak / 1e6}
+
+
+@torch.no_grad()
+def predict(trainer: Any, dataset: list[dict[str, Any]]) -> Tensor:
+    """The logits of the trainer's model for each example."""
+    model, device = trainer.model.eval(), trainer.args.device
+    batches = (trainer.data_collator(dataset[start : start + 50]) for start in range(0, len(dataset), 50))
+    return torch.cat([model(**batch.to(device))["logits"] for batch in batches]).cpu()
 
 
 def activation_bytes(batch: int, length: int) -> int:
