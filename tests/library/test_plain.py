@@ -114,15 +114,22 @@ def test_a_bare_collection_keeps_its_call(tool):
             served(wrong)
 
 
+def test_the_copy_takes_jagged_bags():
+    tables = sw.EmbeddingCollection(SIZES, 4, "sum")
+    ids = {"items": torch.nested.nested_tensor_from_jagged(IDS[0, 0], torch.tensor([0, 1, 4]))}
+    torch.testing.assert_close(sw.plain(tables)(ids), tables(ids))
+
+
 @pytest.mark.parametrize("mode", [None, "sum"])
 @pytest.mark.parametrize("copied", [lambda tables: tables, sw.plain], ids=["itself", "plain"])
 def test_an_unknown_id_is_an_error_in_onnx_runtime(copied, mode):
     tables, ids = sw.EmbeddingCollection(SIZES, 4, mode), (IDS if mode else IDS[:, :, 0]).clone()
     served = in_onnx_runtime(copied(tables), ids)
     torch.testing.assert_close(served(ids), tables(ids))
-    ids[0, 0] = SIZES["items"]
-    with pytest.raises(InvalidArgument, match="out of data bounds"):
-        served(ids)
+    for unknown in SIZES["items"], -1:
+        ids[0, 0] = unknown
+        with pytest.raises(InvalidArgument, match="out of data bounds"):
+            served(ids)
 
 
 @pytest.mark.parametrize("tool", ["script", "fx"])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -62,7 +64,7 @@ def advance(backlog: Backlog, f: Coefficients, drifts: bool, dtype: torch.dtype)
 
 def _idle_step(f: Coefficients, drifts: bool, dtype: torch.dtype) -> list[float]:
     """The linear part of what `f` does to a row whose gradient is 0, as an entry's first five columns."""
-    shrink = torch.tensor(f.shrink, dtype=dtype, device="cpu").tolist()  # rounded, as in dense training
+    shrink: Any = torch.tensor(f.shrink, dtype=dtype, device="cpu").tolist()  # rounded, as in dense training
     if drifts:
         return [shrink, 0.0, 0.0, f.mean_keep, f.square_keep]
     pull = f.mean_gain * f.l2

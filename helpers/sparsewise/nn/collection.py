@@ -222,7 +222,8 @@ class EmbeddingCollection(Embedding):
             self._name_the_mistake(named)
         scales = torch.cat([self._weights_of(request) for request in requests]) if weights else None
         pooled = self._pool(ids.where(valid, self.num_embeddings), offsets * valid, scales)
-        return dict(zip(named, pooled.split([each.offsets.numel() for each in requests]), strict=True))
+        bag_counts = [each.offsets.numel() for each in requests if each.offsets is not None]
+        return dict(zip(named, pooled.split(bag_counts), strict=True))
 
     def _weights_of(self, request: _Request) -> Tensor:
         if request.weights is None:

@@ -5,7 +5,7 @@ TorchScript compiles the collection here, so its methods keep to the Python that
 
 import copy
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote
 
 import torch
@@ -40,9 +40,10 @@ def plain(model: Model) -> Model:
 
 def _split(collection: Any, is_inside: bool) -> None:
     """In place, so that its hooks stay, and each place that holds it sees the change."""
-    if type(collection) is not EmbeddingCollection:
+    kind = type(collection)
+    if kind is not EmbeddingCollection:
         raise TypeError(
-            f"plain() would lose what {type(collection).__name__} adds to EmbeddingCollection. "
+            f"plain() would lose what {kind.__name__} adds to EmbeddingCollection. "
             "Let a module of your own hold the collection, in place of a subclass."
         )
     tables, frozen, mode = nn.ModuleDict(), not collection.weight.requires_grad, collection.mode
@@ -66,6 +67,10 @@ class PlainCollection(nn.Module):
     """What `plain` makes of an `EmbeddingCollection`."""
 
     __constants__ = ("has_bags",)
+    if TYPE_CHECKING:  # TorchScript would act on these
+        tables: Any
+        names: list[str]
+        has_bags: bool
 
     def forward(
         self,
@@ -76,17 +81,17 @@ class PlainCollection(nn.Module):
             return self._in_python(input, per_sample_weights)
         if isinstance(input, Tensor):
             assert not torch.jit.isinstance(per_sample_weights, dict[str, Tensor])
-            return self.stacked(input, per_sample_weights)
+            return self.stacked(input, per_sample_weights)  # type: ignore[arg-type]
         assert not isinstance(per_sample_weights, Tensor)
         if torch.jit.isinstance(input, dict[str, Tensor]):
-            return self.named(input, per_sample_weights)
-        return self.named_with_offsets(input, per_sample_weights)
+            return self.named(input, per_sample_weights)  # type: ignore[arg-type]
+        return self.named_with_offsets(input, per_sample_weights)  # type: ignore[arg-type]
 
     def _in_python(self, input: Any, weights: Any) -> Any:
         """Here a dict may mix ids with (ids, offsets), and torch.fx passes stand-ins for tensors."""
         if not isinstance(input, Mapping):
             return self.stacked(input, weights)
-        pairs = {
+        pairs: dict[str, Any] = {
             name: each if isinstance(each, tuple | list) else (each, None) for name, each in input.items()
         }
         return self._look_up(pairs, weights)
@@ -99,10 +104,10 @@ class PlainCollection(nn.Module):
         for place, table in enumerate(self.tables.values()):
             if self.has_bags:
                 weights = None if per_sample_weights is None else _bags(per_sample_weights, place)
-                rows = table(_bags(input, place), None, weights)
+                rows = table(_unsigned(_bags(input, place), table.num_embeddings), None, weights)
                 found.append(rows.view(input.shape[:-2] + rows.shape[-1:]))
             else:
-                found.append(table(input.select(-1, place).contiguous()))
+                found.append(table(_unsigned(input.select(-1, place), table.num_embeddings)))
         return torch.stack(found, -2)
 
     @torch.jit.export
@@ -127,6 +132,7 @@ class PlainCollection(nn.Module):
             name = self.names[place]
             if name in pairs:
                 ids, offsets = pairs[name]
+                ids = _unsigned(ids, table.num_embeddings)
                 if self.has_bags:
                     found[name] = table(ids, offsets, None if weights is None else weights.get(name))
                 else:
@@ -135,6 +141,11 @@ class PlainCollection(nn.Module):
 
     def table(self, name: str) -> Tensor:
         return [table.weight for table in self.tables.values()][self.names.index(name)]
+
+
+def _unsigned(ids: Tensor, row_count: int) -> Tensor:
+    """ONNX would count a negative id from the table's end. Past the end, it is an error there too."""
+    return ids.masked_fill(ids < 0, row_count).contiguous()  # torch's 8-bit layers take no strides
 
 
 def _bags(stacked: Tensor, place: int) -> Tensor:
