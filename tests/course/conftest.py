@@ -99,4 +99,12 @@ def described_symptoms():
         "how do I clip gradients": "11",
         "the weights differ between GPUs": "15",
         "FSDP": "15",
+        "Adam doesn't work with sparse embeddings": "02",
+        "weight decay with sparse=True": "02",
+        "GradScaler and sparse": "03",
+        "results differ from dense": "09",
+        "multi-GPU embedding": "11",
+        "DDP crashes": "11",
+        "Lightning": "11",
+        "torch.compile": "11",
     }

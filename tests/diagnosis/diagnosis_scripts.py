@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-# test_diagnosing_ranks.py has these findings and their remedies.
+# These take several processes: see test_diagnosing_ranks.py and tests/distributed/test_shard_diagnosis.py.
 NEED_RANKS = {"ddp-refused", "rank-died", "fsdp-refused", "mixed-clipping", "replicas-drift"}
 
 

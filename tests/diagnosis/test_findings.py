@@ -346,23 +346,21 @@ def fp16_table_under_a_scaler(faulty):
     return half_table(False, torch.float16, 1e-4, scaler=GradScaler("cpu", enabled=faulty))
 
 
-@expect(
-    ("dense-gradient", TABLE), says="a penalty", variants=[{"layer": nn.Embedding}, {"layer": sw.Embedding}]
-)
+@expect(("dense-gradient", TABLE), says="(Pow)", variants=[{"layer": nn.Embedding}, {"layer": sw.Embedding}])
 def penalty_on_the_whole_table(faulty, layer):
     model = Net(layer=layer)
     penalised = lambda: model.table.weight if faulty else model.table(batch())  # noqa: E731
     return script(model, sw.Adam(model.parameters()), lambda: model(batch()) + penalised().square().sum())
 
 
-@expect(("dense-gradient", TABLE), ("dense-refused", TABLE), says="indexing")
+@expect(("dense-gradient", TABLE), ("dense-refused", TABLE), says="(Index)")
 def indexing_the_weight(faulty):
     model = Net()
     read = torch.Tensor.__getitem__ if faulty else sw.rows
     return script(model, stock_pair(model), lambda: model.head(read(model.table.weight, batch())).mean())
 
 
-@expect(("dense-gradient", TABLE), says="tied output layer")
+@expect(("dense-gradient", TABLE), says="(T)")
 def tied_output_layer(faulty):
     model = Net(sparse=faulty)
     model.head = nn.Linear(4, 50)
@@ -379,7 +377,7 @@ def layer_left_out(faulty):
 @expect(
     ("not-in-optimizer", TABLE),
     ("stale-parameter", "Adam.param_groups[0]['params'][0]"),
-    says="replaced by table.weight",
+    says="shape (50, 4)",
 )
 def table_replaced_by_a_larger_one(faulty):
     model = Net()

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 import torch
-from bs4 import BeautifulSoup
 from diagnosis_scripts import Net, script, stock_pair
+from IPython.core.formatters import DisplayFormatter
 from torch import nn
 
 import sparsewise as sw
@@ -39,10 +39,8 @@ def test_the_text_shows_like_findings_once(report):
     )
 
 
-def test_names_stay_text_in_html(report):
-    page = BeautifulSoup(report._repr_html_(), "html.parser")
-    assert page.find("img") is None
-    assert NAME in page.code.text and report[0].remedy.replace("`", "") in page.text
+def test_a_notebook_shows_it_as_plain_text(report):
+    assert DisplayFormatter().format(report)[0] == {"text/plain": str(report)}
 
 
 def test_a_clean_report_says_so():
@@ -74,9 +72,7 @@ def test_lazy_updates_get_a_note_and_are_no_finding(make, options, matched, lazy
     assert [(note.code, note.parameter) for note in report.notes] == [
         ("lazy-updates", f"{NAME}.weight")
     ] * lazy
-    page = BeautifulSoup(report._repr_html_(), "html.parser")
-    assert page.find("img") is None
-    assert (NAME in page.text) == ("09_lazy_is_not_dense" in str(report)) == lazy
+    assert (f"Note: [lazy-updates] {NAME}.weight" in str(report)) == lazy
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -65,8 +65,9 @@ def _is_copy(leaf: torch.Tensor, parameter: torch.Tensor) -> bool:
 def after_running(watch: Watch, failure: list[Seen]) -> Iterator[Seen]:
     training, trails = watch.training, watch.trails
     held = {parameter for optimizer in training.optimizers for parameter in parameters_of(optimizer)}
-    orphans = [p for p in training.in_model if p.requires_grad and p not in held]
-    yield from (Seen("not-in-optimizer", parameter) for parameter in orphans)
+    for parameter in training.in_model:
+        if parameter.requires_grad and parameter not in held:
+            yield Seen("not-in-optimizer", parameter)
     for table in (leaf for leaf, is_table in watch.strangers.items() if is_table and leaf not in held):
         if not any(_is_copy(table, parameter) for parameter in held):
             yield Seen("not-in-optimizer", table)
@@ -92,15 +93,7 @@ def after_running(watch: Watch, failure: list[Seen]) -> Iterator[Seen]:
             elif parameter in training.in_model:
                 yield Seen("no-gradient", parameter)
             else:
-                alike = [
-                    training.names[new]
-                    for new in orphans
-                    if new in trails and new.shape[1:] == parameter.shape[1:]
-                ]
-                successor = f" It seems to have been replaced by {alike[0]}." if len(alike) == 1 else ""
-                yield Seen(
-                    "stale-parameter", parameter, optimizer, shape=tuple(parameter.shape), successor=successor
-                )
+                yield Seen("stale-parameter", parameter, optimizer, shape=tuple(parameter.shape))
         if any(trail.ever_filled for trail in trainable) and not any(t.ever_applied for t in trainable):
             if watch.steps[optimizer] or refused:
                 yield Seen("gradient-cleared", None, optimizer)

@@ -29,8 +29,8 @@ def explain(error: Exception, watch: Watch) -> Iterator[Seen]:
     message, optimizer, quoted = f"{type(error).__name__}: {error}", watch.stepping, _quoted(error)
     code = next((code for code, fault in CATALOGUE.items() if fault.raised_as(message)), None)
     suspects = watch.training.names if optimizer is None else parameters_of(optimizer)
-    with_gradient = [each for each in suspects if each.grad is not None]
-    sparse = [each for each in with_gradient if each.grad.is_sparse]  # type: ignore[union-attr]
+    gradients = {each: each.grad for each in suspects if each.grad is not None}
+    sparse = [each for each, gradient in gradients.items() if gradient.is_sparse]
     culprits: list[Tensor | None] = [None]
     if code == "no-inf-checks":
         for each in watch.training.optimizers:
@@ -40,7 +40,7 @@ def explain(error: Exception, watch: Watch) -> Iterator[Seen]:
     if code == "id-out-of-range":
         culprits = [watch.looking_up]
     elif code == "dense-refused":
-        culprits = [*({*with_gradient} - {*sparse})]
+        culprits = [each for each, gradient in gradients.items() if not gradient.is_sparse]
     elif code in _RAISED_BY_A_SPARSE_GRADIENT and sparse:
         culprits = [*sparse]
     elif code is None and optimizer is not None and _ABOUT_LAYOUT.search(message):
@@ -48,8 +48,7 @@ def explain(error: Exception, watch: Watch) -> Iterator[Seen]:
     elif code is None:
         code, culprits = _by_the_failed_call(error, watch)
     where = f"in {watch.training.label(optimizer)}.step()" if optimizer else "outside the optimizer"
-    order = {parameter: place for place, parameter in enumerate(watch.training.names)}
-    for parameter in sorted(culprits, key=lambda each: order.get(each, 0)):  # type: ignore[arg-type]
+    for parameter in culprits:
         yield Seen(code, parameter, optimizer, error=quoted, where=where)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -15,20 +15,6 @@ _MANY_ROWS = 10_000
 _HUGE_BYTES = 256 << 20  # below this, a dense lookup layer may be a fair choice
 _FEW_USED = 0.1
 _INDEXING = ("Index", "IndexSelect", "Slice", "Select", "Gather", "Split", "SplitWithSizes")
-_REASONS = {
-    _INDEXING: "indexing, as in weight[ids]",
-    LOOKUPS: "a lookup with sparse=False",
-    ("T", "Permute", "Transpose", "Mm", "Addmm", "Mv"): "a product with every row, as in a tied output layer",
-    ("Pow", "Mul", "Abs", "Norm", "LinalgVectorNorm"): "a penalty or other arithmetic on the whole table",
-}
-
-
-def _why_dense(operations: Iterable[str]) -> str:
-    reasons = {
-        next((why for names, why in _REASONS.items() if name in names), f"an operation on all of it ({name})")
-        for name in operations
-    }
-    return " and ".join(sorted(reasons))
 
 
 def needlessly_dense(training: Training, parameter: Tensor, readers: set[tuple[str, bool]]) -> Iterator[Seen]:
@@ -38,7 +24,7 @@ def needlessly_dense(training: Training, parameter: Tensor, readers: set[tuple[s
     if any(sparse for _, sparse in readers) or any(
         layer.sparse for layer in training.lookup_layers(parameter)
     ):
-        yield Seen("dense-gradient", parameter, reason=_why_dense(dense))
+        yield Seen("dense-gradient", parameter, operations=", ".join(sorted(dense)))
         return
     if parameter.dim() < 2 or not dense.issubset(_INDEXING + LOOKUPS):
         return

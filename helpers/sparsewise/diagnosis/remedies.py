@@ -13,8 +13,7 @@ from torch.optim import Optimizer
 from sparsewise.diagnosis.catalogue import CATALOGUE
 from sparsewise.diagnosis.report import Finding
 from sparsewise.diagnosis.training import OURS, Adam, AdamW, Seen, Training, parameters_of, parts_of
-from sparsewise.diagnosis.variables import Named, items_in
-from sparsewise.nn.sparsify import split_parameters
+from sparsewise.diagnosis.variables import Named, items_in, name_of
 
 _MOST_LISTED = 8
 
@@ -38,7 +37,7 @@ def as_code(options: dict[str, Any]) -> str:
 class Wording:
     def __init__(self, training: Training, variables: Named, seen: list[Seen]) -> None:
         self.training, self.variables = training, variables
-        self.model = self._variable(training.model, "model")
+        self.model = name_of(training.model, variables, "model")
         self.orphans = [each.parameter for each in seen if each.code == "not-in-optimizer"]
         gone = ("stale-parameter", "meta-parameter")
         self.stale = {each.parameter for each in seen if each.code in gone} - training.in_model.keys()
@@ -76,15 +75,11 @@ class Wording:
         shown = None if parameter is None else training.names.get(parameter, weight)
         return Finding(seen.code, shown, cause, remedy, fault.chapters[0])
 
-    def _variable(self, thing: object, default: str) -> str:
-        return next((name for name, value in self.variables if value is thing and name[0] != "_"), default)
-
     def _optimizer(self, optimizer: Optimizer) -> str:
         given = self.training.given
         is_listed = len(given) > 1 and optimizer in given
-        return self._variable(
-            optimizer, f"optimizers[{given.index(optimizer)}]" if is_listed else "optimizer"
-        )
+        default = f"optimizers[{given.index(optimizer)}]" if is_listed else "optimizer"
+        return name_of(optimizer, self.variables, default)
 
     def _holder(self, seen: Seen) -> Optimizer:
         for optimizer in [*self.training.given, *self.training.optimizers]:
@@ -112,18 +107,11 @@ class Wording:
                 named += items_in(
                     [(f"{self._optimizer(optimizer)}.param_groups[{number}]['params']", group["params"])]
                 )
-        return next((name for name, value in named if value is parameter and name[0] != "_"), "table.weight")
+        return name_of(parameter, named, "table.weight")
 
     def _parameters(self, wanted: list[Any], as_they_are: str | None) -> str:
-        sparse, dense = split_parameters(self.training.model)
-        known = {
-            f"{self.model}.parameters()": [*sparse, *dense],
-            f"sw.split_parameters({self.model})[0]": sparse,
-            f"sw.split_parameters({self.model})[1]": dense,
-        }
-        for code, parameters in known.items():
-            if parameters and {*parameters} == {*wanted}:
-                return code
+        if {*wanted} == self.training.in_model.keys():
+            return f"{self.model}.parameters()"
         if len(wanted) > _MOST_LISTED and as_they_are:
             return as_they_are
         return f"[{', '.join(map(self._parameter, wanted))}]"

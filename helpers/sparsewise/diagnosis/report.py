@@ -1,11 +1,10 @@
-"""Findings, as data, text and HTML."""
+"""Findings, as data and as text."""
 
 from __future__ import annotations
 
-import html
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 _NAMES_SHOWN = 6
@@ -41,56 +40,27 @@ class Report(list[Finding]):
     def codes(self) -> set[str]:
         return {each.code for each in self}
 
-    def _headline(self) -> str:
-        findings = _count(len(self), "finding") if self else "Nothing found"
-        return f"{findings} in {_count(self.calls, 'call')} of step()."
-
-    def _footnotes(self) -> list[str]:
-        return [
-            f"Note{names and ' on '}{names}: {each.cause} Remedy: {each.remedy} See {each.chapter}."
-            for each, names in _grouped(self.notes)
-        ]
-
     def __repr__(self) -> str:
-        notes = (_wrapped(note, "") for note in self._footnotes())
-        return "\n\n".join([self._headline(), *(_text(*entry) for entry in _grouped(self)), *notes])
-
-    def _repr_html_(self) -> str:
-        style = "border-left:4px solid #D55E00; padding-left:0.8em; margin:0.8em 0"
-        entries = "".join(
-            f'<div style="{style}"><b>{html.escape(each.code)}</b> '
-            + (f"<code>{html.escape(names)}</code>" if names else "")
-            + f"<br>{html.escape(each.cause)}<br><b>Remedy:</b> {_marked_up(each.remedy)}"
-            f"<br><b>Chapter:</b> {html.escape(each.chapter)}</div>"
-            for each, names in _grouped(self)
-        )
-        entries += "".join(f"<p><small>{_marked_up(note)}</small></p>" for note in self._footnotes())
-        # The classes keep MathJax from reading a `$` in a name or a message as maths.
-        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{self._headline()}</p>{entries}</div>'
+        findings = _count(len(self), "finding") if self else "Nothing found"
+        headline = f"{findings} in {_count(self.calls, 'call')} of step()."
+        notes = (f"Note: {text}" for text in _grouped(self.notes))
+        return "\n\n".join([headline, *_grouped(self), *notes])
 
 
-def _grouped(findings: Iterable[Finding]) -> list[tuple[Finding, str]]:
+def _grouped(findings: Iterable[Finding]) -> Iterator[str]:
     """Findings with one cause are shown as one, with the remedy for the first."""
     grouped: dict[tuple[str, str], list[Finding]] = {}
     for each in findings:
         grouped.setdefault((each.code, each.cause), []).append(each)
-    return [
-        (alike[0], _listed([each.parameter for each in alike if each.parameter]))
-        for alike in grouped.values()
-    ]
+    for alike in grouped.values():
+        yield _text(alike[0], _listed([each.parameter for each in alike if each.parameter]))
 
 
-def _marked_up(text: str) -> str:
-    return re.sub("`(.+?)`", r"<code>\1</code>", html.escape(text))
-
-
-def _wrapped(text: str, indent: str) -> str:
+def _wrapped(text: str) -> str:
     """Code stays on one line, so that it can be pasted."""
     glued = re.sub("`.+?`", lambda code: code[0].replace(" ", "\0"), text)
-    margins = {"initial_indent": indent, "subsequent_indent": indent}
-    return textwrap.fill(glued, 88, break_long_words=False, break_on_hyphens=False, **margins).replace(
-        "\0", " "
-    )  # type: ignore[arg-type]
+    filled = textwrap.fill(glued, 86, break_long_words=False, break_on_hyphens=False)
+    return textwrap.indent(filled.replace("\0", " "), "  ")
 
 
 def _count(number: int, noun: str) -> str:
@@ -104,5 +74,4 @@ def _listed(names: list[str]) -> str:
 
 def _text(each: Finding, names: str) -> str:
     paragraphs = (each.cause, f"Remedy: {each.remedy}", f"Chapter: {each.chapter}")
-    lines = [_wrapped(text, "  ") for text in paragraphs]
-    return "\n".join([f"[{each.code}] {names}".rstrip(), *lines])
+    return "\n".join([f"[{each.code}] {names}".rstrip(), *map(_wrapped, paragraphs)])

@@ -105,12 +105,8 @@ class Snapshot(contextlib.ExitStack):
             self._keep_bytes(memory)
 
     def _keep_bytes(self, memory: UntypedStorage) -> None:
-        if memory.nbytes() < _LARGE_BYTES:
-            saved = _bytes_of(memory).to("cpu", copy=True)
-            self.callback(lambda: _write_back(_bytes_of(memory)[: len(saved)], saved))
-            return
+        file = self.enter_context(tempfile.SpooledTemporaryFile(_LARGE_BYTES))  # noqa: SIM115
         try:
-            file = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             for piece in _bytes_of(memory).split(_PIECE_BYTES):
                 file.write(piece.cpu().numpy().data)
             file.flush()
@@ -126,17 +122,12 @@ def _bytes_of(memory: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
 
 
-def _write_back(memory: Tensor, saved: Tensor) -> None:
-    if not torch.equal(
-        memory, saved := saved.to(memory.device)
-    ):  # memory that did not change may be read-only
-        memory.copy_(saved)
-
-
 def _read_back(memory: UntypedStorage, file: IO[bytes]) -> None:
     file.seek(0)
     for piece in _bytes_of(memory).split(_PIECE_BYTES):
-        _write_back(piece, torch.frombuffer(bytearray(file.read(len(piece))), dtype=torch.uint8))
+        saved = torch.tensor(np.frombuffer(file.read(len(piece)), np.uint8), device=piece.device)
+        if not torch.equal(piece[: len(saved)], saved):  # memory that did not change may be read-only
+            piece[: len(saved)] = saved
 
 
 def _rebind(tensor: Tensor, dtype: torch.dtype, memory: UntypedStorage, *place: Any) -> None:
@@ -152,8 +143,6 @@ def _give_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
 
 def _refill(container: dict[Any, Any], saved: dict[Any, Any]) -> None:
     now, before = ([*each, *each.values()] for each in (container, saved))
-    if len(now) != len(before) or not all(
-        map(operator.is_, now, before)
-    ):  # one that did not change may be frozen
+    if list(map(id, now)) != list(map(id, before)):  # one that did not change may be frozen
         container.clear()
         container.update(saved)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,6 +59,13 @@ def _differs(now: Tensor, before: Tensor) -> bool:
     return now.shape == before.shape and not bool(((now == before) | before.isnan()).all())
 
 
+class _Arrival(NamedTuple):
+    ids: Tensor
+    values: Tensor
+    ids_then: Tensor
+    values_then: Tensor
+
+
 class Trail:
     def __init__(self, parameter: Tensor, in_lookup_layer: bool) -> None:
         self.parameter, self.in_lookup_layer = parameter, in_lookup_layer
@@ -73,51 +81,44 @@ class Trail:
         self.applied_by: object = None  # the optimizer that stepped on it since the last arrival
         self.faults: set[str] = set()  # they count only if this gradient is used, not cleared
         self.pushed: list[Tensor] = []  # a table's rows that had a gradient before any hook saw it
-        self._arrived: tuple[Tensor, Tensor, Tensor, Tensor] | None = None
+        self._arrived: _Arrival | None = None
 
     def is_sparse(self) -> bool:
         gradient = self.parameter.grad
         return any(sparse for _, sparse in self.readers) or (gradient is not None and gradient.is_sparse)
 
-    def before_arrival(self, gradient: Tensor | None, everyone: Iterable[Trail]) -> None:
-        self.reached = self.arriving = True
+    def before_backward(self, everyone: Iterable[Trail]) -> None:
         if is_empty(self.parameter.grad):
             self._restart()
         else:
             self.look_for_tampering(everyone)
+
+    def before_arrival(self, gradient: Tensor | None) -> None:
+        """FSDP2 sets a gradient by itself, and calls only `after_arrival`."""
+        self.reached = self.arriving = True
         if gradient is not None and (gradient.sparse_dim() > 0 or self.in_lookup_layer):
             self.pushed.append(nonzero_rows(gradient))
 
-    def after_arrival(self, backward_pass: int, everyone: Iterable[Trail]) -> None:
+    def after_arrival(self, backward_pass: int) -> None:
         gradient = self.parameter.grad
         if self.used:
             self.faults.add("missing-zero-grad")
         self.parts, self.backward_pass = self.parts + 1, backward_pass
         self.applied_by = self._arrived = None
-        self.arriving = False
+        self.reached, self.arriving = True, False
         self.ever_filled = self.ever_filled or not is_empty(gradient)
         if gradient is not None and gradient.is_sparse:
             ids, values = gradient._indices(), numbers_in(gradient)
-            self._arrived = ids, ids.clone(), values, values.clone()
-            for other in everyone:  # DDP averages each gradient in place before the next one arrives
-                theirs = other._arrived if other.backward_pass == backward_pass else None
-                if theirs and _overlap(values, theirs[2]) and _differs(theirs[2], theirs[3]):
-                    self._shares_with(other)
-
-    def _shares_with(self, other: Trail) -> None:
-        self.faults.add("shared-gradient")
-        other.faults.add("shared-gradient")
+            self._arrived = _Arrival(ids, values, ids.clone(), values.clone())
 
     def look_for_tampering(self, everyone: Iterable[Trail]) -> None:
         """Sharing memory does no harm until somebody writes to it, so compare with what arrived."""
-        gradient = self.parameter.grad
-        if self._arrived is None or gradient is None or not gradient.is_sparse:
+        gradient, arrived = self.parameter.grad, self._arrived
+        if arrived is None or gradient is None or not gradient.is_sparse:
             return
-        ids, arrived_ids, values, arrived_values = self._arrived
-        if _overlap(ids, gradient._indices()) and _differs(ids, arrived_ids):
+        if _overlap(arrived.ids, gradient._indices()) and _differs(arrived.ids, arrived.ids_then):
             self.faults.add("ids-overwritten")
-        if _overlap(values, numbers_in(gradient)) and _differs(values, arrived_values):
+        if _differs(arrived.values, arrived.values_then):
             for other in everyone:
-                theirs = other.parameter.grad
-                if other is not self and theirs is not None and _overlap(values, numbers_in(theirs)):
-                    self._shares_with(other)
+                if other is not self and other._arrived and _overlap(arrived.values, other._arrived.values):
+                    self.faults.add("shared-gradient")

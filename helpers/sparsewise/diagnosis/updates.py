@@ -16,12 +16,6 @@ from sparsewise.nn import lookups
 _ROWS_SAMPLED = 1024
 
 
-def rows_with_gradient(gradient: Tensor) -> Tensor:
-    if gradient.is_sparse:
-        return gradient._indices()[0].unique()
-    return nonzero_rows(gradient)
-
-
 def listed(rows: Tensor) -> str:
     return ", ".join(map(str, rows[:5].tolist())) + ", ..." * (len(rows) > 5)
 
@@ -54,22 +48,19 @@ class Update:
         gradient = gradient.detach()
         by_rows = gradient.is_sparse and gradient.sparse_dim() > 0
         gradient = gradient.coalesce() if by_rows else gradient
-        self.rows = rows_with_gradient(gradient) if by_rows else None
+        self.rows = gradient._indices()[0].unique() if by_rows else None
         self.was_finite, self.finite_gradient = is_finite(_read(parameter, self.rows)), is_finite(gradient)
         self.sample = self.masked = None
-        if trail.pushed and len(applied := nonzero_rows(gradient)):
+        is_table = by_rows or trail.in_lookup_layer
+        if not is_table or not len(applied := nonzero_rows(gradient)):
+            return
+        if trail.pushed:
             pushed = torch.cat(trail.pushed).unique()
             masked = pushed[~torch.isin(pushed, applied)][:_ROWS_SAMPLED]
             self.masked = (masked, _read(parameter, masked)) if len(masked) else None
-        is_table = by_rows or trail.in_lookup_layer
         rounds_stochastically = by_rows and isinstance(optimizer, OURS)
-        if (
-            parameter.dtype in (torch.float16, torch.bfloat16)
-            and is_table
-            and lr
-            and not rounds_stochastically
-        ):
-            rows = rows_with_gradient(gradient)[:_ROWS_SAMPLED]
+        if parameter.dtype in (torch.float16, torch.bfloat16) and lr and not rounds_stochastically:
+            rows = applied[:_ROWS_SAMPLED]
             self.sample = rows, _read(parameter, rows), gradient.index_select(0, rows).to_dense() != 0
 
     def findings(self) -> Iterator[Seen]:

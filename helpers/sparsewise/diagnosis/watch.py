@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +27,8 @@ _GROWTH = 10  # stored rows per row of the table
 
 class _Calls(TorchFunctionMode):
     """Shows the watch each call to torch."""
+
+    only_watches = True  # so the fast kernels run, as they would without it
 
     def __init__(self, watch: Watch) -> None:
         self.watch = watch
@@ -117,23 +118,22 @@ class Watch(contextlib.ExitStack):
                 trail = self.trails[parameter] = Trail(
                     parameter, bool(self.training.lookup_layers(parameter))
                 )
-                self.enter_context(parameter.register_hook(partial(self._before_arrival, trail)))
+                self.enter_context(parameter.register_hook(trail.before_arrival))
                 hooks = parameter._backward_hooks or {}
                 for key in list(hooks)[:-1]:  # ours goes first, to see the gradient as it was computed
                     hooks[key] = hooks.pop(key)
                 self.enter_context(parameter.register_post_accumulate_grad_hook(self._after_arrival))
 
-    def _before_arrival(self, trail: Trail, gradient: Tensor) -> None:
-        trail.before_arrival(gradient, self.trails.values())
-
     def _after_arrival(self, parameter: Tensor) -> None:
         trail = self.trails[parameter]
-        trail.after_arrival(self.backward_passes, self.trails.values())
+        trail.after_arrival(self.backward_passes)
         self.seen += layouts.needlessly_dense(self.training, parameter, trail.readers)
 
     def before_backward(self, losses: Any) -> None:
         self.backward_passes += 1
         self._follow_gradients()
+        for trail in self.trails.values():
+            trail.before_backward(self.trails.values())
         nodes = graph.nodes_from(loss.grad_fn for loss in losses if isinstance(loss, Tensor))
         self.behind_sparse_lookups = graph.behind_sparse_lookups(nodes)
         if any(map(graph.is_log_of_sigmoid, nodes)):
@@ -192,9 +192,7 @@ class Watch(contextlib.ExitStack):
             return None  # a subclass calling its parent's step, or a wrapper
         self.snapshot.keep(optimizer)  # the caller may not have mentioned it
         self.training.adopt(optimizer)
-        checked = optimizer in self._checked or hasattr(
-            optimizer, "found_inf"
-        )  # a fused one checks by itself
+        checked = optimizer in self._checked or hasattr(optimizer, "found_inf")  # as a fused one has
         self._checked.discard(optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):

@@ -17,7 +17,7 @@ _IN_GENERAL = {
     "optimizer": "The optimizer",
     "where": "in a training step",
     "dtype": "16 bits",
-    "reason": "indexing, a penalty on all of its rows, or a tied output layer",
+    "operations": "not by a sparse lookup",
     "model": "model",
     "table": "table",
     "weight": "table.weight",
