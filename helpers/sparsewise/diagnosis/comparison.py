@@ -103,36 +103,24 @@ def compare(
 
 def _judge(result: Comparison) -> tuple[str, str]:
     """The first choice that is worth it. If dense ran, only time counts."""
-    (_, dense), *sparse = result.items()
+    dense, sparse = result["dense"], list(result)[1:]
+    timed = {name: ms for name in sparse if (ms := result[name].step_ms)}
     if not sparse:
-        return (
-            "dense",
-            "Stay dense: no table of this model can train on a sparse gradient. sw.diagnose says why.",
-        )
-    timed = {name: trial.step_ms for name, trial in sparse if trial.step_ms}
+        return "dense", "Stay dense: no table of this model gets a sparse gradient. sw.diagnose says why."
     if dense.step_ms:
-        gains = {name: dense.step_ms / timed[name] for name in ("match_dense", "lazy") if name in timed}
-        gain, no_gain = "is {:.1f} times as fast", "no sparse choice was clearly faster"
-    else:
-        fitting = timed or [min(sparse, key=lambda each: each[1].memory)[0]]
-        gains = {name: dense.memory / result[name].memory for name in fitting}
-        gain, no_gain = (
-            "needs {1:.0%} as much memory",
-            "there was no room to time it, but sparse saves little memory",
-        )
-    best = next((name for name in gains if gains[name] >= _WORTH_IT), None)
-    if best is None:
-        return "dense", f"Stay dense: {no_gain}."
-    room = "" if dense.step_ms else ", which had no room for a trial"
-    same = (
-        "It trains the same model."
-        if CHOICES[best].matched
-        else "It trains another model, so check your score."
-    )
-    return (
-        best,
-        f"Sparse pays: {best} {gain.format(gains[best], 1 / gains[best])} as dense AdamW{room}. {same}",
-    )
+        for name, ms in timed.items():
+            if CHOICES[name].moments == "full" and dense.step_ms >= _WORTH_IT * ms:
+                return name, _pays(name, f"is {dense.step_ms / ms:.1f} times as fast as dense AdamW")
+        return "dense", "Stay dense: no sparse choice was clearly faster."
+    for name in timed or [min(sparse, key=lambda name: result[name].memory)]:
+        if (share := result[name].memory / dense.memory) <= 1 / _WORTH_IT:
+            return name, _pays(name, f"needs {share:.0%} of the memory of dense AdamW, which had no room")
+    return "dense", "Stay dense: there was no room to time it, but sparse saves little memory."
+
+
+def _pays(name: str, gain: str) -> str:
+    model = "the same model" if CHOICES[name].matched else "another model, so check your score"
+    return f"Sparse pays: {name} {gain}. It trains {model}."
 
 
 def _lines(trials: Trials, choice: Choice, model: str) -> str:

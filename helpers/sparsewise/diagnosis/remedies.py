@@ -83,7 +83,7 @@ class Wording:
 
     def _holder(self, seen: Seen) -> Optimizer:
         for optimizer in [*self.training.given, *self.training.optimizers]:
-            if seen.optimizer in parts_of(optimizer):
+            if seen.optimizer in {*parts_of(optimizer)}:
                 return optimizer
             if seen.optimizer is None and seen.parameter in {*parameters_of(optimizer)}:
                 return optimizer

@@ -65,7 +65,7 @@ class Snapshot(contextlib.ExitStack):
         elif isinstance(thing, tuple):
             self.keep(*thing)
         elif isinstance(thing, torch.Generator | np.random.RandomState):
-            self.callback(thing.set_state, thing.get_state())
+            self.callback(thing.set_state, thing.get_state())  # type: ignore[arg-type]
         elif isinstance(thing, random.Random) and not isinstance(thing, random.SystemRandom):
             self.callback(thing.setstate, thing.getstate())
         elif isinstance(thing, np.random.Generator):

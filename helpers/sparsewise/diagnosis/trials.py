@@ -89,7 +89,8 @@ class Trials:
         return optimizer
 
     def _train(self, model: nn.Module, choice: Choice) -> Trial:
-        optimizer, times, sparse = self._prepare(model, choice), [], {}
+        optimizer, sparse = self._prepare(model, choice), {}
+        times: list[float] = []
         for batch in self.batches:
             start = _now()
             optimizer.zero_grad()

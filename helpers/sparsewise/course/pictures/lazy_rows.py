@@ -1,6 +1,7 @@
 """Chapter 09: what dense, lazy and matched optimizers do to a row that is seldom in the batch."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from matplotlib.figure import Figure
 from torch import Tensor
@@ -37,7 +38,7 @@ def coasting(paths: Mapping[str, Tensor], seen_at: int) -> Figure:
 
 def catching_up(dense_path: Tensor, seen_at: int, asleep: int) -> Figure:
     sheet, moves = Sheet(), _moves(dense_path, seen_at, 1 + asleep)
-    style = {"digits": 1, "cell_width": 2.1, "limit": sum(moves)}
+    style: dict[str, Any] = {"digits": 1, "cell_width": 2.1, "limit": sum(moves)}
     dense = sheet.grid([moves], 0, 0, "the row's move at each step (× lr)", GREY, labels=["dense"], **style)
     sleeping = [[moves[0], *["asleep"] * asleep]]
     matched = sheet.grid(sleeping, 0, 3, color=GREEN, labels=["match_dense"], **style)

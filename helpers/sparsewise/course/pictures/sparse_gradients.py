@@ -51,7 +51,7 @@ def comparison(result: Comparison) -> Figure:
     figure, panels = subplots(1, 3, size=(7.2, 2.8), sharey=True)
     families = {"dense": "dense", "match_dense": "match_dense", "lazy": "sparsewise"}
     colors = [COLORS[families[name.partition(",")[0]]] for name in result]
-    columns = {
+    columns: dict[str, list[float | None]] = {
         "time per step (ms)": [trial.step_ms for trial in result.values()],
         "memory (MB)": [trial.memory / 1e6 for trial in result.values()],
         "distance from dense (%)": [trial.distance and 100 * trial.distance for trial in result.values()],
