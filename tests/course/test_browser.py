@@ -82,6 +82,8 @@ def page(browser):
     page = browser.new_page(viewport={"width": 1280, "height": 1000})
     page.set_default_timeout(120_000)
     page.on("dialog", lambda dialog: dialog.accept())  # "Leave this page?"
+    # JupyterLab counts a notebook as changed once its kernel has started, and asks before it closes it.
+    page.add_locator_handler(page.get_by_role("button", name="Discard"), lambda button: button.click())
     expect.set_options(timeout=120_000)
     return page
 
