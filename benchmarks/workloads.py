@@ -84,24 +84,31 @@ def with_optimizer(
     return step
 
 
+def captured(step: Callable[[], None], device: str, warm_up: int) -> Callable[[], None]:
+    """Take `warm_up` steps, which allocate the state and compile the kernels. A CPU then replays by calling `step`."""
+    if device != "cuda":
+        for _ in range(warm_up):
+            step()
+        return step
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(warm_up):
+            step()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
 class Captured:
-    """A contender's step as one CUDA graph, into which each batch's ids are copied. A CPU calls the step itself."""
+    """A contender's step as one CUDA graph, into which each batch's ids are copied."""
 
     def __init__(self, contender: Contender, work: Workload, device: str) -> None:
         self.ids = work.fresh_ids().to(device)
         # Kept, because a graph holds only the addresses of the table, its moments and its inputs.
         self.step = partial(contender(work, device), self.ids, work.upstream.to(device))
-        self.replay: Callable[[], None] = self.step
-        if device == "cuda":
-            side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                for _ in range(3):  # these allocate the state and compile the kernels
-                    self.step()
-            torch.cuda.current_stream().wait_stream(side)
-            with torch.cuda.graph(graph):
-                self.step()
-            self.replay = graph.replay
+        self.replay = captured(self.step, device, warm_up=3)
 
     def __call__(self, ids: Tensor, upstream: Tensor) -> None:
         self.ids.copy_(ids)

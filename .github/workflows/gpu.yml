@@ -18,7 +18,15 @@ jobs:
         with:
           python-version: "3.11"
       - run: make setup
+      - run: .venv/bin/python -m benchmarks.card
       - run: make run DEVICE=cuda SIZE=full
+        if: ${{ !cancelled() }}
+      - name: Show the summaries
+        run: |
+          for page in out/card/summary.md out/summary.md; do
+            if [ -f "$page" ]; then cat "$page"; echo; fi
+          done >> "$GITHUB_STEP_SUMMARY"
+        if: ${{ !cancelled() }}
       - run: make bench DEVICE=cuda
         if: ${{ !cancelled() }}
       - name: Library, with the tests that need CUDA
