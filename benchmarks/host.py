@@ -28,7 +28,7 @@ from benchmarks.speed import Turns, ratio
 from benchmarks.targets import Target
 from benchmarks.workloads import ADAM, CONTENDERS, MATCH_DENSE, Workload
 
-PROBE, DENSE_OURS, DENSE_TORCH = "the probe", "100 dense parameters", "torch's fused AdamW and clip"
+PROBE, DENSE_OURS, DENSE_TORCH = "the probe", "100 dense parameters, fused sw.AdamW", "torch's fused AdamW"
 WORK = Workload(40_000, 128, 256, zipf=False)
 TARGETS = [(ADAM, PROBE, 1.4, 1.0), (MATCH_DENSE, PROBE, 1.7, 1.2), (DENSE_OURS, DENSE_TORCH, 1.3, 1.1)]
 CLOCKS = {"cpu": time.thread_time, "wall": time.perf_counter}
@@ -36,7 +36,7 @@ _STEPS_A_TURN = 20
 
 
 def _dense(make: Callable[..., Any], clip: Callable[..., Any]) -> Callable[[], None]:
-    """The parameters are so small that their arithmetic takes no time."""
+    """Clips and steps. The parameters are so small that their arithmetic takes no time."""
     parameters = [nn.Parameter(torch.randn(4, 4)) for _ in range(100)]
     for parameter in parameters:
         parameter.grad = torch.randn(4, 4)
@@ -57,10 +57,11 @@ def _steps() -> dict[str, Callable[[], None]]:
     steps: dict[str, Callable[[], None]] = {
         name: partial(make(WORK, "cpu"), *batch) for name, make in sparse.items()
     }
-    steps[DENSE_TORCH] = _dense(
-        partial(torch.optim.AdamW, fused=True), partial(nn.utils.clip_grad_norm_, foreach=True)
-    )
-    steps[DENSE_OURS] = _dense(sw.AdamW, sw.clip_grad_norm_)
+    torchs_clip = partial(nn.utils.clip_grad_norm_, foreach=True)  # which is its default on a GPU
+    steps[DENSE_OURS] = _dense(partial(sw.AdamW, fused=True), sw.clip_grad_norm_)
+    steps[DENSE_TORCH] = _dense(partial(torch.optim.AdamW, fused=True), torchs_clip)
+    steps["100 dense parameters, default sw.AdamW"] = _dense(sw.AdamW, sw.clip_grad_norm_)
+    steps["torch's default AdamW"] = _dense(torch.optim.AdamW, torchs_clip)
     for step in [*steps.values()] * 3:
         step()
     return steps
