@@ -29,6 +29,10 @@ CHOICES = {
 }
 
 
+# The reference has nothing to be compared with but dense torch.
+fast_backends = pytest.mark.parametrize("backend", ["numba", "triton"], indirect=True)
+
+
 def train(table, optimizer, steps):
     for ids, upstream in steps:
         optimizer.zero_grad()
@@ -62,6 +66,7 @@ def test_with_every_row_in_every_batch_it_is_dense_torch(backend, name, options)
     torch.testing.assert_close(ours.weight, theirs.weight)
 
 
+@fast_backends
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("choice", CHOICES)
 def test_training_agrees_with_the_reference(backend, choice, dtype):
@@ -69,7 +74,7 @@ def test_training_agrees_with_the_reference(backend, choice, dtype):
     steps.insert(1, (torch.tensor([PADDING] * 2), torch.ones(2, 37, dtype=dtype)))
     steps.insert(3, (torch.tensor([], dtype=torch.int32), torch.ones(0, 37, dtype=dtype)))
     found = trained(choice, weight, steps)
-    with backends.torch_only():
+    with backends.using("torch"):
         expected = trained(choice, weight, steps)
     # In 16 bits, a last-digit difference before rounding can move a weight to its neighbour, but seldom does.
     tolerance = max(2 * torch.finfo(dtype).eps, 2e-5)
@@ -100,6 +105,7 @@ def test_match_dense_is_dense_torch_through_a_sweep_and_a_schedule(backend, name
     torch.testing.assert_close(ours(torch.arange(ROWS)), theirs.weight, rtol=1e-4, atol=1e-5)
 
 
+@fast_backends
 @pytest.mark.parametrize("drifts", [True, False])
 @pytest.mark.parametrize("start", [0, 510])
 def test_the_history_agrees_with_the_reference_as_it_wraps_and_closes(backend, drifts, start):
@@ -190,13 +196,14 @@ def test_bad_offsets_are_refused(backend, offsets):
         sw.EmbeddingBag(ROWS, 3)(torch.tensor([1, 2, 3]), torch.tensor(offsets))
 
 
+@fast_backends
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("choice", ["row-wise Adagrad", "match_dense AdamW"])
 def test_nan_and_inf_stay_in_their_rows_as_in_the_reference(backend, choice, bad):
     weight, steps = torch.randn(ROWS, 5).bfloat16(), some_steps(2, 5, torch.bfloat16)
     steps[0][0][0], steps[0][1][0, 1] = 0, bad
     found = trained(choice, weight, steps)["weight"]
-    with backends.torch_only():
+    with backends.using("torch"):
         assert torch.equal(found.isfinite(), trained(choice, weight, steps)["weight"].isfinite())
     assert not found[0, 1].isfinite() and found[1:].isfinite().all()
 

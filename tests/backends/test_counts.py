@@ -80,6 +80,8 @@ STEPS = {
 
 @pytest.mark.parametrize("name", STEPS)
 def test_triton_waits_once_and_launches_little(triton, name):
+    if name == "offload" and DEVICE == "cpu":
+        pytest.skip("on a CPU, this is the plain Embedding's step")
     make, launches = STEPS[name]
     counts = counts_of(*make())
     assert 0 < counts.launches <= launches and counts.waits == 1, [call.name for call in counts.calls]
