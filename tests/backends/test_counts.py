@@ -10,6 +10,7 @@ from torch import nn
 import sparsewise as sw
 from sparsewise import backends
 from sparsewise.course.counting import count
+from sparsewise.course.puzzles import fixed_shapes
 
 ROWS, WIDTH, BATCH, BAG = 40, 4, 6, 3
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -203,3 +204,16 @@ def test_a_failed_step_leaves_no_trace():
     with pytest.raises(ZeroDivisionError):
         count(lambda: 1 / 0)
     assert sys.getprofile() is before and not torch._C._len_torch_dispatch_stack()
+
+
+@pytest.mark.parametrize(
+    ("read", "named"),
+    [("a list sent", "torch.tensor"), ("if", "item"), ("unique", "unique"), ("a mask", "tensor[mask]")],
+)
+def test_the_exercise_names_the_call_that_waited(read, named):
+    def attempt(ids, rows):
+        READS[read](ids)
+        return fixed_shapes.by_torch(ids, rows)
+
+    verdict = fixed_shapes.exercise.check(attempt)
+    assert not verdict.correct and f"would wait in `{named}`." in verdict.finding

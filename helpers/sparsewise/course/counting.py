@@ -26,6 +26,7 @@ _LAUNCHES = {
     ("triton.runtime.interpreter", "run"),
     ("sparsewise.backends.triton.launching", "__call__"),
 }
+_WRITTEN = {"_local_scalar_dense": "item", "lift_fresh": "torch.tensor", "_unique2": "unique"}
 _CPU_ONLY = (reference.check_ids.__code__, reference.is_summed.__code__)
 
 
@@ -36,6 +37,13 @@ class Call(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     launches: bool
     waits: bool
+
+    @property
+    def label(self) -> str:
+        """Its name as a reader would write it."""
+        if self.waits and self.name.startswith("index"):
+            return "tensor[mask]"
+        return _WRITTEN.get(self.name, self.name.strip("_"))
 
 
 class Counts(NamedTuple):

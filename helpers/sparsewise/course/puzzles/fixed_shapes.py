@@ -1,13 +1,13 @@
 """Chapter 14: sum the rows that share an id, without waiting for the device."""
 
-from typing import Any
+from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from sparsewise.course.counting import count
 from sparsewise.course.exercises import Answer, Exercise
 from sparsewise.course.puzzles import coalesce
+from sparsewise.course.verdicts import WRONG, Verdict
 
 Padded = tuple[Tensor, Tensor]
 
@@ -22,30 +22,34 @@ def _sorted_with_sums(ids: Tensor, rows: Tensor) -> Padded:
     return ordered, (ordered[:, None] == ids).to(rows.dtype) @ rows
 
 
-def with_its_waits(function: Answer, ids: Tensor, rows: Tensor) -> dict[str, Any] | None:
-    results = []
-    waits = count(lambda: results.append(function(ids, rows))).waits
-    return None if results[0] is None else {"result": results[0], "waits": waits > 0}
+def _calls_that_wait(function: Answer, ids: Tensor, rows: Tensor) -> set[str]:
+    return {call.label for call in count(lambda: function(ids, rows)).calls if call.waits}
 
 
-exercise = Exercise(
+class WithoutWaits(Exercise):
+    def check(self, attempt: Answer) -> Verdict:
+        verdict = super().check(attempt)
+        if not verdict.correct:
+            return verdict
+        waits = set().union(*replace(self, call=_calls_that_wait).results(attempt))
+        if not waits:
+            return verdict
+        names = ", ".join(f"`{name}`" for name in sorted(waits))
+        finding = f"The numbers are right, but on a GPU the host would wait in {names}."
+        if "item" in waits:
+            finding += " An `if` on a tensor, or `int` of one, calls `item` too."
+        if "torch.tensor" in waits:
+            finding += " It sends a list to the GPU; `torch.ones` and `torch.zeros` send nothing."
+        return Verdict(WRONG, finding, self.hint)
+
+
+exercise = WithoutWaits(
     coalesce.make_case,
     by_torch,
     "Return two tensors of the shapes that you were given. `torch.searchsorted(ordered, ids)` finds the first "
     "place of each id among the sorted ones, and `index_add_` adds rows at such places.",
-    call=with_its_waits,
+    parts=("sorted_ids", "sums"),
 )
-
-
-@exercise.mistake(
-    "The numbers are right, but the host waits. `unique`, `nonzero`, indexing by a mask, `item`, `tolist` and "
-    "`if` on a tensor all need to see the data."
-)
-def waits(ids: Tensor, rows: Tensor) -> Padded:
-    repeats = ids.unique(return_counts=True)[1]
-    sums = torch.zeros_like(rows)
-    sums[repeats.cumsum(0) - repeats] = coalesce.by_torch(ids, rows)[1]
-    return ids.sort().values, sums
 
 
 @exercise.mistake("That is `coalesce`, whose length depends on the ids. Keep a place for every lookup.")
