@@ -13,7 +13,7 @@ permissions:
 jobs:
   cpu:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -24,8 +24,10 @@ jobs:
           pip install torch --index-url https://download.pytorch.org/whl/cpu
           pip install -e ".[course,dev]"
           pip show torch
-      - name: Chapters
+      - name: Chapters, with each section run a second time
         run: python -m pytest tests/course/run_chapters.py
+        env:
+          RERUN_SECTIONS: "1"
       - name: Library
         if: ${{ !cancelled() }}
         run: python -m pytest
