@@ -32,12 +32,12 @@ def test_the_cap_allows_what_fits_and_torch_refuses_the_rest(device, capsys):
     def allocate(n_bytes):
         return torch.ones(n_bytes, dtype=torch.uint8, device=device)
 
-    def work():
-        fits = allocate(150 * MB)
-        return fits, allocate(101 * MB)
+    def work(first, rows):
+        fits = allocate(first * rows)
+        return fits, allocate(101 * rows)
 
     with course.expect_error(RuntimeError, "memory"):
-        memory.run_capped(work, 200 * MB, torch.device(device), warm_up=lambda: allocate(MB))
+        memory.run_capped(200 * MB, torch.device(device), work, 150, rows=MB)
     shown = capsys.readouterr().err
     assert "in work" in shown and "in allocate" in shown  # the child's own frames
     assert "101000000 bytes" in shown or device == "cuda"
@@ -55,3 +55,16 @@ def test_the_peak_counts_blocks_that_the_allocator_had_kept():
     pinned = work()[-1]  # while the last block lives, the heap cannot shrink
     assert 70e6 < memory.peak_bytes(work, torch.device("cpu")) < 100e6
     del pinned
+
+
+def test_what_only_a_first_run_allocates_is_not_in_the_peak():
+    compiled = []
+
+    def train(width, rows):
+        if not compiled:
+            compiled.append(torch.ones(100 * MB, dtype=torch.uint8))
+        table = torch.ones(rows, width, dtype=torch.uint8)
+        time.sleep(0.1)
+        return table
+
+    assert memory.peak_of(torch.device("cpu"), train, 100, rows=MB) == pytest.approx(100 * MB, rel=0.1)

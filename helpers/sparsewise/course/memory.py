@@ -6,6 +6,7 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -13,6 +14,7 @@ import psutil
 import torch
 
 from sparsewise.course.ranks import new_process
+from sparsewise.course.settings import free_memory
 from sparsewise.course.tracebacks import frames_for_parent
 
 T = TypeVar("T")
@@ -53,16 +55,39 @@ def can_cap(device: torch.device) -> bool:
     return device.type == "cuda" or sys.platform == "linux"
 
 
-def run_capped(work: Callable[[], T], n_bytes: int, device: torch.device, warm_up: Callable[[], object]) -> T:
-    """Run `work` in a child process that may allocate only `n_bytes`; return its result or raise its error.
+def can_measure(n_bytes: int, device: torch.device) -> bool:
+    """Whether a peak of this size can be measured here. If not, it prints why."""
+    possible = can_cap(device) and n_bytes + 1e9 <= free_memory(device)
+    if not possible:
+        print(f"Skipped a run that needs {n_bytes / 1e9 + 1:.1f} GB free, on Linux or CUDA.")
+    return possible
 
-    `warm_up` runs first and is not counted, so that imports and thread stacks do not use up the allowance.
-    Both functions travel to the child with the variables that they use.
+
+def peak_of(device: torch.device, train: Callable[..., object], *args: Any, rows: int, **options: Any) -> int:
+    """`peak_bytes` of `train(*args, rows=rows, **options)`, after a rehearsal."""
+    rehearsal, work = _rehearsal_and_work(partial(train, *args, **options), rows)
+    rehearsal()
+    return peak_bytes(work, device)
+
+
+def _rehearsal_and_work(train: Callable[..., T], rows: int) -> tuple[Callable[[], T], Callable[[], T]]:
+    """A first run on a small table pays for imports, threads and compiling, which should not count."""
+    return partial(train, rows=max(1, rows // 100)), partial(train, rows=rows)
+
+
+def run_capped(
+    n_bytes: int, device: torch.device, train: Callable[..., T], *args: Any, rows: int, **options: Any
+) -> T:
+    """Run `train(*args, rows=rows, **options)` in a child process that may allocate only `n_bytes`.
+
+    Returns its result or raises its error. `train` travels to the child with the variables that it uses.
+    Neither they nor a rehearsal count towards the cap.
     """
     if not can_cap(device):
         raise NotImplementedError("A memory cap needs Linux or a CUDA GPU.")
+    functions = cloudpickle.dumps(_rehearsal_and_work(partial(train, *args, **options), rows))
     with new_process() as child:
-        job = child.submit(_work_under_cap, cloudpickle.dumps((warm_up, work)), n_bytes, device)
+        job = child.submit(_work_under_cap, functions, n_bytes, device)
         result, error, frames = job.result()
     if error is not None:
         error.frames_in_child = frames  # shown by `expect_error`
@@ -71,8 +96,8 @@ def run_capped(work: Callable[[], T], n_bytes: int, device: torch.device, warm_u
 
 
 def _work_under_cap(functions: bytes, n_bytes: int, device: torch.device) -> tuple[Any, Any, list[tuple]]:
-    warm_up, work = pickle.loads(functions)
-    warm_up()
+    rehearsal, work = pickle.loads(functions)
+    rehearsal()
     if device.type == "cuda":
         torch.cuda.empty_cache()
         total = torch.cuda.get_device_properties(device).total_memory

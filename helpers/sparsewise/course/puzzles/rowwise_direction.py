@@ -37,6 +37,7 @@ exercise = Exercise(
     by_torch,
     "Return the direction and the new moment. The moment keeps its shape, one number a row, and "
     "`moment[:, None]` spreads it over the columns.",
+    parts=("direction", "new_moment"),
 )
 
 
