@@ -7,11 +7,11 @@ from collections.abc import Callable
 import torch
 
 
-def time_ms(step: Callable[[], object], device: torch.device) -> float:
-    """Milliseconds for one call of `step`, including the GPU work that it queued."""
+def time_ms(step: Callable[..., object], device: torch.device, *arguments: object) -> float:
+    """Milliseconds for one call of `step(*arguments)`, including the GPU work that it queued."""
     wait_for(device)
     started = time.perf_counter()
-    step()
+    step(*arguments)
     wait_for(device)
     return 1000 * (time.perf_counter() - started)
 

@@ -41,11 +41,26 @@ def by_torch(optimizer: Optimizer) -> int:
     return _count(_gradients(optimizer.param_groups) + _state(optimizer))
 
 
+def describe(optimizer: Optimizer) -> dict[str, object]:
+    def size(tensor: Tensor | None) -> str:
+        if tensor is None:
+            return "None"
+        return f"sparse, {tensor._nnz()} stored rows" if tensor.is_sparse else "dense"
+
+    groups: dict[str, object] = {}
+    for number, group in enumerate(optimizer.param_groups):
+        buffers = [buffer for p in group["params"] for buffer in optimizer.state.get(p, {}).values()]
+        groups[f"group {number}, gradients"] = [size(p.grad) for p in group["params"]]
+        groups[f"group {number}, state"] = [size(buffer) for buffer in buffers]
+    return groups
+
+
 exercise = Exercise(
     make_case,
     by_torch,
     'The parameters are in `group["params"]` for each of `optimizer.param_groups`, and `optimizer.state` has a '
     "dict for each. Add up `_nnz()`, skipping dense tensors and gradients that are `None`.",
+    describe=describe,
 )
 
 
