@@ -5,6 +5,8 @@ import copy
 import torch
 from torch import nn
 
+from sparsewise import _torch
+
 ROWS, WIDTH = 12, 5
 OPTIMIZERS = [
     ("SGD", {"lr": 0.05}),
@@ -73,5 +75,4 @@ def assert_same_weights(ours, theirs):
 
 def stored(weight):
     """A copy of what a table's memory holds, lagging rows and all."""
-    with torch._C.DisableTorchFunctionSubclass():
-        return weight.detach().clone()
+    return _torch.alias(weight).clone()

@@ -1,4 +1,4 @@
-"""Keeps the module names of release 0.1 importable: programs use them, and pickles name them."""
+"""Keeps importable the modules and hooks that pickles of release 0.1 name."""
 
 from __future__ import annotations
 
@@ -10,13 +10,9 @@ from typing import Any
 from torch import Tensor
 
 _MOVED = {
-    "clipping": "grad.clipping",
     "distributed.parallel": "distributed.replicated",
-    "gradients": "grad.ownership",
-    "kernels": "backends",
     "layers": "nn.layers",
     "lookups": "nn.lookups",
-    "memory": "optim.memory",
     "tables": "nn.sparsify",
     "optim.optimizers": "optim._optimizers",
 }

@@ -7,33 +7,40 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import operator
+import sys
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, UnsupportedOperatorException
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import profiler
+from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 from torch.distributed.utils import _verify_param_shape_across_processes
 from torch.nn.parallel.distributed import _find_tensors
 from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._pytree import register_pytree_node, tree_leaves, tree_map_only
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 
 _STAND_INS = FakeTensor, FunctionalTensor
 assert_without_waiting = torch._assert_async
 check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_
 in_functorch = torch._C._are_functorch_transforms_active
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+GraphBreak = UnsupportedOperatorException  # when a stand-in raises it
+running_node = torch._C._current_autograd_node
 backward_pass, will_run = torch._C._current_graph_task_id, torch._C._will_engine_execute_node
 no_compiler_inside = torch._disable_dynamo
 subclasses_disabled = torch._C.DisableTorchFunctionSubclass
+functions_disabled, dispatch_disabled = torch._C.DisableTorchFunction, torch._C._DisableTorchDispatch
 check_shapes_across_processes, tensors_in = _verify_param_shape_across_processes, _find_tensors
-leaves, map_only = tree_leaves, tree_map_only
+leaves, map_only, register_container = tree_leaves, tree_map_only, register_pytree_node
 # These warn of an unchecked sparse tensor even when told. The operator does not, but is slower to call.
 _WARNS_OF_UNCHECKED = torch.__version__.startswith(("2.11.", "2.12."))
 _sparse_tensor = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default
@@ -91,6 +98,11 @@ def hooked_on_demand(step: Function) -> Function:
     return cast(Function, choose)
 
 
+def apply_outside_functorch(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """Its `apply`, without the Python that prepares the arguments for `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def checkpoint_hooks(optimizer: Optimizer, kind: str) -> list[Callable[..., Any]]:
     """`kind` is as in `register_{kind}_hook`."""
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
@@ -107,6 +119,7 @@ def identity(parameter: Tensor) -> int:
 
 def reconnect_gradient_hooks(parameter: Tensor) -> None:
     """After a swap the Python object still lists its hooks, but autograd no longer calls them."""
+    parameter._backward_hooks = parameter._backward_hooks
     parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
 
 
@@ -120,10 +133,6 @@ def hide_from_ddp(model: torch.nn.Module, names: set[str]) -> None:
 
 def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def divides_by_scalar(node: Any) -> bool:
@@ -142,21 +151,23 @@ def raggedness(jagged: Any) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def is_vmapped(tensor: Tensor) -> bool:
-    """Whether it, or its gradient, may get a batch dimension."""
-    functorch = torch._C._functorch
-    return functorch.is_functorch_wrapped_tensor(tensor) and any(
-        level.key() == functorch.TransformType.Vmap for level in functorch.get_interpreter_stack() or ()
-    )
+def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    declared = operator._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in declared if each.is_write]
+
+
+def _traced_as(tensor: Tensor) -> Tensor:
+    return vars(tensor).get("_stand_in", tensor)
 
 
 def holds_data(tensor: Tensor) -> bool:
-    return not (tensor.is_meta or isinstance(tensor, _STAND_INS))
+    return not (tensor.is_meta or isinstance(_traced_as(tensor), _STAND_INS))
 
 
 def is_being_differentiated_ahead(tensor: Tensor) -> bool:
     """Whether the compiler is tracing a forward and a backward pass with this stand-in."""
-    return isinstance(tensor, FunctionalTensor)
+    return isinstance(_traced_as(tensor), FunctionalTensor)
 
 
 def is_exporting() -> bool:
@@ -171,49 +182,128 @@ def is_compiled(thing: object) -> bool:
     return type(thing) is FunctionType and hasattr(thing, "get_compiler_config")
 
 
-def under_functorch(tensor: Tensor) -> Tensor:
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    return tensor
+def _bits(*keys: str) -> int:
+    sets = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)) for key in keys)
+    return functools.reduce(operator.or_, (each.raw_repr() for each in sets))
 
 
-def marks(tensor: Tensor) -> dict[str, Any]:
-    """What is noted on a tensor's memory: every alias sees it, no copy or pickle has it, and it needs no registry."""
-    try:
-        return tensor.untyped_storage().__dict__
-    except (RuntimeError, ValueError):  # it is sparse, a wrapper, or lazy
-        return {}
+_keys_of, _keys_in_force = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
+_DEVICES = "CPU", "CUDA", "MPS", "XPU"
+_AUTOCAST = _bits(*(f"Autocast{device}" for device in _DEVICES))
+_UNUSUAL_FOR_TENSORS = ~(_AUTOCAST | _bits("ADInplaceOrView", "AutogradCPU", *_DEVICES))
+_USUAL_CONTEXT, _PYTHON_MODES = (
+    _bits("BackendSelect", "ADInplaceOrView"),
+    _bits("Python", "PythonTLSSnapshot"),
+)
 
 
-def _users(tensor: Tensor) -> int:
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata)
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its numbers are simply what its memory holds, and no subclass has a say in its operators."""
+    kind = type(tensor)
+    return (
+        (kind is Tensor or getattr(kind, "__torch_function__", None) is unguarded)
+        and not _keys_of(tensor).raw_repr() & _UNUSUAL_FOR_TENSORS
+        and (tensor.data_ptr() != 0 or tensor.numel() == 0)
+    )
 
 
-_ALONE = _users(torch.empty(1, device="cpu"))
+def is_plain_context() -> bool:
+    """Whether torch needs to see no operator: nothing traces, transforms, or carries tangents."""
+    unusual = _keys_in_force().raw_repr() & ~_USUAL_CONTEXT
+    if unusual == _PYTHON_MODES:
+        unusual = not all(getattr(mode, "only_watches", False) for mode in _get_current_dispatch_mode_stack())
+    return not unusual and forward_ad._current_level < 0
+
+
+def in_plain_context(work: Callable[..., Result], *arguments: Any) -> Result:
+    """For real work on real tensors, at a moment when torch may be tracing or transforming a model."""
+    if is_plain_context():
+        return work(*arguments)
+    keys = map(torch._C.DispatchKeySet.from_raw_repr, (_USUAL_CONTEXT, _AUTOCAST | _PYTHON_MODES))
+    with contextlib.ExitStack() as outside:
+        outside.enter_context(torch._C.DisableTorchFunction())
+        outside.callback(torch._C._set_tracing_state, torch._C._get_tracing_state())  # type: ignore[attr-defined]
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        outside.enter_context(torch._C._ForceDispatchKeyGuard(*keys))
+        return work(*arguments)
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """A plain tensor on the same memory, unknown to autograd. No subclass or mode sees it being made."""
+    with functions_disabled(), dispatch_disabled():
+        return tensor.data
+
+
+def address_of_storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _users_of_storage(tensor: Tensor) -> int:
+    return torch._C._storage_Use_Count(address_of_storage(tensor))
+
+
+_ALONE = _users_of_storage(torch.empty(1, device="cpu"))
 
 
 def count_aliases(tensor: Tensor) -> int:
     """How many other tensors share its memory."""
-    return _users(tensor) - _ALONE
+    return _users_of_storage(tensor) - _ALONE
 
 
-@contextlib.contextmanager
-def outside_tracers() -> Iterator[None]:
-    """For real work on real tensors, at a moment when torch may be tracing or transforming a model."""
-    with contextlib.ExitStack() as outside:
-        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-            outside.enter_context(_disable_current_modes())
-            outside.enter_context(torch._C.DisableTorchFunction())
-        if in_functorch():
-            outside.enter_context(torch._C._DisableFuncTorch())
-        if torch.is_inference_mode_enabled():
-            outside.enter_context(torch.inference_mode(False))
-        if torch.jit.is_tracing() and not torch._C._dispatch_tls_is_dispatch_key_excluded("Tracer"):
-            set_trace = torch._C._set_tracing_state  # type: ignore[attr-defined]
-            outside.callback(set_trace, torch._C._get_tracing_state())
-            set_trace(None)
-        yield
+def gradient_edge(tensor: Tensor) -> Any:
+    with functions_disabled(), dispatch_disabled():
+        return torch.autograd.graph.get_gradient_edge(tensor)
+
+
+def is_held_natively(tensor: Tensor) -> bool:
+    """Whether C++ refers to it: TorchScript, DLPack, stock DDP. A graph's node for its gradient does not count."""
+    users = tensor._use_count()
+    if users != 2 or not tensor.requires_grad:
+        return users > 1
+    node = gradient_edge(tensor).node  # a new node is a third user
+    return node is None or tensor._use_count() > 2
+
+
+def _python_references_to_node(tensor: Tensor) -> int:
+    """Counted while a graph holds the node, which some versions of torch count too."""
+    with functions_disabled(), dispatch_disabled(), torch.inference_mode(False), torch.enable_grad():
+        view: Any = tensor.view_as(tensor)
+    return sys.getrefcount(view.grad_fn.next_functions[0][0])
+
+
+_UNHELD = _python_references_to_node(torch.empty(1, device="cpu", requires_grad=True))
+
+
+def recast(tensor: Tensor, kind: type[Tensor]) -> bool:
+    """Give a leaf another class, in the dispatcher too. It keeps its identity, memory, gradient and hooks.
+
+    False if that cannot be done, because something else refers to the tensor inside the Python object.
+    """
+    if not tensor.is_leaf or is_held_natively(tensor):
+        return False
+    node = gradient_edge(tensor).node if tensor._use_count() > 1 else None
+    # One of them is `node`. Another holder's hooks on it would be lost.
+    if node is not None and _python_references_to_node(tensor) > _UNHELD + 1:
+        return False
+    with dispatch_disabled(), torch.inference_mode(tensor.is_inference()):
+        other = Tensor._make_subclass(kind, tensor, tensor.requires_grad)
+    try:
+        other.grad = tensor.grad
+        torch._C._swap_tensor_impl(tensor, other)
+    except RuntimeError:
+        return False
+    tensor.__class__, other.__class__, other.grad = kind, type(tensor), None
+    other._backward_hooks = None
+    reconnect_gradient_hooks(tensor)
+    if node is not None:  # an earlier graph still ends in the old tensor
+        node.register_prehook(functools.partial(_pass_on, tensor))
+    return True
+
+
+def _pass_on(tensor: Tensor, gradients: tuple[Tensor | None]) -> tuple[None]:
+    if gradients[0] is not None:
+        torch.autograd.backward([gradient_edge(tensor)], gradients)
+    return (None,)
 
 
 def sparse_tensor(indices: Tensor, values: Tensor, shape: torch.Size, coalesced: bool) -> Tensor:

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import sparsewise as sw
-from sparsewise.backends import torch_only
+from sparsewise.backends import using
 
 ROWS, WIDTH = 12, 3
 
@@ -331,7 +331,7 @@ def test_tables_of_each_dtype_share_a_message(ranks):
 
     def on_rank(rank, scale):
         model = Tables(nn.Embedding(4, 3, sparse=True, dtype=dtype) for dtype in dtypes)
-        with torch_only():  # the path that a GPU takes
+        with using("torch"):  # the path that a GPU takes
             wrapped = sw.distributed.wrap(model)
             wrapped(torch.tensor([3]), scale).backward()
         return [table.weight.grad._values() for table in model]

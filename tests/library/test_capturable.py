@@ -6,6 +6,7 @@ from torch import nn
 
 import sparsewise as sw
 from library_tools import ROWS, assert_identical, assert_same_weights, batches, loss_of, make_model, train
+from sparsewise.match_dense.lag import lag_of
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 RULES = {
@@ -75,15 +76,15 @@ def test_a_bad_id_is_still_refused():
 
 
 def test_a_table_that_a_graph_steps_is_caught_up_in_place(triton):
-    """A replay runs no Python, so nothing may be set aside for it to put back, or move to another address."""
+    """A replay runs no Python, so nothing may move to another address."""
     loops = [Loop("AdamW", capturable=True).train(3) for _ in range(2)]
-    table = loops[0].optimizer._tables[loops[0].model[0].weight]
-    table.captured, backlog = True, table.backlog
+    lag = lag_of(loops[0].model[0].weight)
+    lag.keep_for_graph(arrays := lag.arrays)
     for loop in loops:
         loop.model.state_dict(), loop.optimizer.state_dict()
-    assert table.aside is None and (backlog.last == backlog.clock[0]).all()
+    assert (arrays.backlog.last == arrays.backlog.clock[0]).all()
     assert_same_weights(*(loop.train(3).model for loop in loops))
-    assert table.backlog is backlog
+    assert lag.arrays is arrays
 
 
 @needs_cuda

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import sparsewise as sw
+from sparsewise.match_dense import was_flushed
 
 ROWS = 30
 INDUCTOR = pytest.mark.skipif(torch.__version__ < "2.8" or not shutil.which("g++"), reason="needs Inductor")
@@ -50,7 +51,7 @@ def trained(options=None, match=True, **model_options):
             if step == 3:
                 model.state_dict()
     assert model.tags.weight.grad.is_sparse and model.words.weight.grad.is_sparse != model.tied
-    assert not match or optimizer._tables[model.tags.weight].passes_in_a_row == 0
+    assert not match or not was_flushed(model.tags.weight)
     return model.state_dict()
 
 
@@ -99,6 +100,64 @@ def test_compiled_code_reads_and_writes_a_table_that_lags(mode):
         expected = expected * 0.9 + (use is write)
         with mode():
             torch.testing.assert_close(use(), expected)
+
+
+COMPILED_USES = {
+    "mul_": lambda table: table.weight.mul_(0.5),
+    "setitem": lambda table: table.weight.__setitem__(1, 3.0),
+    "data.mul_": lambda table: table.weight.data.mul_(2),
+    "a view of data": lambda table: table.weight.data.T[0].zero_(),
+    "out=": lambda table: torch.clamp(table.weight, -0.5, 0.5, out=table.weight),
+    "foreach": lambda table: torch._foreach_mul_([table.weight], 0.5),
+    "returning data": lambda table: table.weight.data,
+    "returning it detached": lambda table: table.weight.detach(),
+    "a tied head": lambda table: nn.functional.linear(table(torch.tensor([3])), table.weight),
+    "a dense lookup": lambda table: nn.functional.embedding(torch.arange(9), table.weight),
+    "max_norm": lambda table: nn.functional.embedding(torch.arange(9), table.weight, None, 0.5, sparse=True),
+}
+
+
+@pytest.mark.parametrize("use", COMPILED_USES)
+def test_a_compiled_use_finds_and_leaves_what_dense_torch_does(use):
+    def run(home, use):
+        table = nn.Embedding.from_pretrained(torch.ones(ROWS, 4), False, sparse=home is sw)
+        optimizer, seen = home.SGD(table.parameters(), lr=0.1, weight_decay=1.0), []
+        if home is sw:
+            optimizer.match_dense(table)
+        for step in range(4):
+            optimizer.zero_grad()
+            table(torch.tensor([step])).sum().backward()
+            optimizer.step()
+            if step % 2:
+                with torch.no_grad():
+                    seen += [each * 1 for each in [use(table)] if torch.is_tensor(each)]
+        return *seen, table.weight
+
+    torch.compiler.reset()
+    compiled = torch.compile(COMPILED_USES[use], backend="aot_eager", fullgraph=use == "a tied head")
+    torch.testing.assert_close(run(sw, compiled), run(torch.optim, COMPILED_USES[use]))
+
+
+@pytest.mark.parametrize("view", [lambda weight: weight[1:], lambda weight: weight.detach().T.T[1:]])
+def test_a_view_of_a_table_that_lags_crosses_a_graph_break(view):
+    def loss(table):
+        rest = view(table.weight)
+        torch._dynamo.graph_break()
+        return (rest @ table(torch.tensor([0])).T).sin().sum()
+
+    torch.compiler.reset()
+    tables = [nn.Embedding.from_pretrained(torch.eye(ROWS, 4), False, sparse=each) for each in (True, False)]
+    for table, home, run in zip(
+        tables, (sw, torch.optim), (torch.compile(loss, backend="aot_eager"), loss), strict=True
+    ):
+        optimizer = home.AdamW(table.parameters(), lr=0.1)
+        if home is sw:
+            optimizer.match_dense(table)
+        for step in range(6):
+            optimizer.zero_grad()
+            (run(table) if step % 3 == 2 else table(torch.tensor([step])).sum()).backward()
+            optimizer.step()
+    torch.testing.assert_close(tables[0].weight, tables[1].weight, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.skipif(not hasattr(torch.Tag, "cudagraph_unsafe"), reason="this torch has no such tag")

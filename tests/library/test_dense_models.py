@@ -1,6 +1,7 @@
 """Models that dense torch trains and a sparse gradient would break, with dense torch as the oracle."""
 
 import copy
+import pickle
 import warnings
 import weakref
 
@@ -140,7 +141,7 @@ def test_jagged_ids(name, options):
     assert ours(ids).shape == theirs(ids).shape
     numbers = (lambda output: output.values()) if name == "Embedding" else torch.clone
     assert_same_gradient(ours, theirs, lambda layer: numbers(layer(ids)).sin().sum())
-    assert ours.weight.grad.is_sparse == ("mode" not in options)
+    assert ours.weight.grad.is_sparse
 
 
 @pytest.mark.parametrize("options", [{"scale_grad_by_freq": True}, {"sparse": False}])
@@ -290,9 +291,13 @@ def test_rebuilding_names_the_loss_of_match_dense(between):
     assert len(caught) == 1
 
 
-def test_sparsify_leaves_torchs_own_layer_and_keeps_no_model_alive():
+def test_a_sparsified_layer_copies_as_torchs_own_and_keeps_no_model_alive():
     model = make_model(sparse=False)
-    assert sw.sparsify(model) == ["0"] and type(model[0]) is nn.Embedding
+    assert sw.sparsify(model) == ["0"] and type(copy.deepcopy(model)[0]) is nn.Embedding
+    assert b"sparsewise" not in pickle.dumps(model)
+    scripted = make_model(sparse=False)
+    sw.sparsify(scripted)
+    assert torch.equal(torch.jit.script(scripted)(IDS), model(IDS))
     gone = weakref.ref(model)
     del model
     assert gone() is None

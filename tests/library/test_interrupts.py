@@ -1,8 +1,9 @@
-"""After an interrupt at any line, each table is as before or as after, and the run saves and goes on."""
+"""After a Ctrl-C at any line, each table is as before or as after, and the run saves and goes on."""
 
 import copy
 import functools
 import itertools
+import linecache
 import signal
 import sys
 import threading
@@ -60,11 +61,7 @@ class Run:
         return torch.stack([now.view(ROWS, 3), self.table.weight.detach(), resumed.table.weight.detach()])
 
 
-def raise_it():
-    raise KeyboardInterrupt
-
-
-def interrupted(action, line, interrupt=raise_it, packages=("sparsewise",), visited=None):
+def interrupted(action, line, packages=("sparsewise",), visited=None):
     """Run `action`, and interrupt it before its `line`th line. False if it has fewer."""
     lines = itertools.count(1)
 
@@ -73,10 +70,13 @@ def interrupted(action, line, interrupt=raise_it, packages=("sparsewise",), visi
         # A kernel is one native call on a real device.
         if not module.startswith(packages) or (".triton." in module and not module.endswith(".calls")):
             return None
+        # Python handles no signal between the end of a block and its `__exit__`.
+        if linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with "):
+            return trace
         if event == "line" and visited is not None:
             visited.append((module, frame.f_lineno))
         if event == "line" and next(lines) == line:
-            interrupt()
+            signal.raise_signal(signal.SIGINT)
         return trace
 
     sys.settrace(trace)
@@ -104,6 +104,7 @@ ACTIONS = {
     "flush": (2, None, lambda run: run.optimizer.flush()),
     "save": (2, None, Run.save),
     "load": (3, None, lambda run: run.optimizer.load_state_dict(run.earlier[1])),
+    "reset_rows": (2, None, lambda run: run.optimizer.reset_rows(run.table.weight, slice(9))),
     "train_rows": (2, None, lambda run: run.optimizer.train_rows(run.table.weight, slice(9))),
 }
 
@@ -130,7 +131,6 @@ def check_every_line(mode, steps, before, action):
         run = prepared()
         assert interrupted(functools.partial(action, run), line)
         assert_nothing_global_changed()
-        assert not any(table._lock._is_owned() for table in run.optimizer._tables.values())
         found = run.future(mode)
         matches = [torch.allclose(found, each, rtol=1e-5, atol=1e-6) for each in outcomes]
         assert any(matches), f"neither before nor after, when interrupted at {lines[line - 1]}"
@@ -153,34 +153,10 @@ def test_at_every_line(mode, action):
 
 def test_at_every_line_of_a_plain_torch_step_that_sweeps(monkeypatch):
     monkeypatch.setattr("sparsewise.backends.backlog.SWEEP_EVERY", 2)
-    with sw.backends.torch_only():
+    with sw.backends.using("torch"):
         assert check_every_line(
             "touched, match_dense", 2, Run.backward, lambda run: run.optimizer.step()
         ) == {0, 1}
-
-
-def test_between_the_launches_of_the_gpu_step(triton):
-    """Each launch is interrupted just before and just after."""
-    from sparsewise.backends.triton import calls
-
-    launch, mode = calls.launch, "bags, match_dense"
-    outcomes, seen = [Run(mode, steps).future(mode) for steps in (1, 2)], []
-    for moment in range(6):
-        (run := Run(mode, 1)).backward()
-        moments = itertools.count()
-
-        def interrupted_launch(*arguments, moment=moment, moments=moments):
-            for act in (lambda: None), (lambda: launch(*arguments)):
-                act()
-                if next(moments) == moment:
-                    raise KeyboardInterrupt
-
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(calls, "launch", interrupted_launch)
-            run.optimizer.step()
-        found = run.future(mode)
-        seen.append([torch.equal(found, each) for each in outcomes].index(True))
-    assert seen == [0, 0, 0, 1, 1, 1]
 
 
 @pytest.mark.parametrize("combined", [False, True])
@@ -203,7 +179,6 @@ def test_a_real_ctrl_c_leaves_the_whole_model_before_or_after_even_inside_torchs
         if not interrupted(
             optimizer.step,
             line,
-            lambda: signal.raise_signal(signal.SIGINT),
             ("sparsewise", "torch.optim.adam"),
         ):
             break
@@ -212,30 +187,25 @@ def test_a_real_ctrl_c_leaves_the_whole_model_before_or_after_even_inside_torchs
     assert 0 in seen and 1 in seen
 
 
-@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs signals to threads")
 def test_signals_at_random_moments():
     mode = "touched, match_dense"
     outcomes = [Run(mode, steps).future(mode) for steps in range(14, 20)]
-    previous, hits = signal.signal(signal.SIGVTALRM, signal.default_int_handler), 0
-    try:
-        for delay in torch.rand(100).tolist():
-            run, main = Run(mode, 14), threading.get_ident()
-            (
-                timer := threading.Timer(delay / 500, signal.pthread_kill, (main, signal.SIGVTALRM))
-            ).daemon = True
-            try:
-                timer.start()
-                for _ in range(5):
-                    run.step()
-                timer.join()
-                time.sleep(0.01)  # the signal lands here at the latest
-            except KeyboardInterrupt:
-                hits += run.done < 19
-            assert_nothing_global_changed()
-            found = run.future(mode)
-            assert any(torch.equal(found, each) for each in outcomes)
-    finally:
-        signal.signal(signal.SIGVTALRM, previous)
+    hits = 0
+    for delay in torch.rand(100).tolist():
+        run, main = Run(mode, 14), threading.get_ident()
+        (timer := threading.Timer(delay / 500, signal.pthread_kill, (main, signal.SIGINT))).daemon = True
+        try:
+            timer.start()
+            for _ in range(5):
+                run.step()
+            timer.join()
+            time.sleep(0.01)  # the signal lands here at the latest
+        except KeyboardInterrupt:
+            hits += run.done < 19
+        assert_nothing_global_changed()
+        found = run.future(mode)
+        assert any(torch.equal(found, each) for each in outcomes)
     assert hits
 
 

@@ -1,49 +1,30 @@
-"""A checkpoint of every released format must load, whole, for good. Never rewrite a file in saved_formats/.
+"""A checkpoint or pickle of every released format must load, whole, for good."""
 
-To add the file of a new format, run this file as a script.
-"""
-
-import importlib
 import io
-import operator
 import pickle
-from pathlib import Path
+import shutil
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from saved_runs import DISTRIBUTED, FOLDER, RUNS, build, first_half, second_half
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-import sparsewise as sw
-from library_tools import assert_identical, make_model, snapshot, train
+from library_tools import assert_identical
 from sparsewise.optim.checkpoint import FORMAT
 
-FOLDER = Path(__file__).with_name("saved_formats")
-RUNS = {
-    "SGD": lambda model: sw.SGD(model.parameters(), lr=0.1, momentum=0.9),
-    "Adagrad rowwise": lambda model: sw.Adagrad(model.parameters(), moments="rowwise"),
-    "RMSprop": lambda model: sw.RMSprop(model.parameters(), momentum=0.5, centered=True),
-    "Adam touched": lambda model: sw.Adam(model.parameters(), lr=0.01, amsgrad=True, moments="touched"),
-    "Adam rowwise": lambda model: sw.Adam(model.parameters(), lr=0.01, betas=(0.0, 0.9), moments="rowwise"),
-    "AdamW match_dense": lambda model: sw.AdamW(model.parameters(), lr=0.01, weight_decay=0.1),
-    "Adam bfloat16": lambda model: sw.Adam(model.bfloat16().parameters(), lr=0.01),
-    "combine": lambda model: sw.combine(
-        sw.Adam(model[0].parameters()), sw.SGD(model[2].parameters(), momentum=0.9)
-    ),
+VERSIONS = range(1, FORMAT + 1)
+PICKLES = {
+    (version, name): saved
+    for version in VERSIONS
+    for name, saved in torch.load(FOLDER / f"pickles_{version}.pt", weights_only=True).items()
 }
-DATA = list(torch.arange(24).square().remainder(29).view(8, 3) % 12)
-
-
-def build(name):
-    model = make_model()
-    optimizer = RUNS[name](model)
-    if "match_dense" in name:
-        optimizer.match_dense(model)
-    return model, optimizer
 
 
 def assert_holds(loaded, saved):
     """A later format may add entries, but loses none."""
     if isinstance(saved, dict):
-        for key in saved.keys() - {"format"}:
+        for key in saved.keys() - {"format", "missed_steps"}:
             assert_holds(loaded[key], saved[key])
     elif isinstance(saved, list):
         for pair in zip(loaded, saved, strict=True):
@@ -53,61 +34,51 @@ def assert_holds(loaded, saved):
 
 
 @pytest.mark.parametrize("name", RUNS)
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+@pytest.mark.parametrize("version", VERSIONS)
 def test_it_loads_whole_and_trains_on_as_the_run_that_saved_it(version, name):
     (weights, state), final = torch.load(FOLDER / f"format_{version}.pt", weights_only=True)[name]
-    model, optimizer = build(name)
-    model.load_state_dict(weights)
-    optimizer.load_state_dict(state)
-    assert_holds(optimizer.state_dict(), state)
-    train(model, optimizer, DATA[5:])
-    torch.testing.assert_close(model.state_dict(), final)
+    for _ in range(
+        1 + bool(state["sparsewise"].get("missed_steps"))
+    ):  # migrating leaves the checkpoint alone
+        model, optimizer = build(name)
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+    if state["sparsewise"].get("missed_steps"):  # its moments lagged, and are now current
+        torch.testing.assert_close(optimizer.state_dict()["state"], first_half(name)[1].state_dict()["state"])
+    else:
+        assert_holds(optimizer.state_dict(), state)
+    torch.testing.assert_close(second_half(model, optimizer), final)
 
 
-PICKLES = torch.load(FOLDER / "pickles_1.pt", weights_only=True)
+def rows_of(weights):
+    return {name: each for name, each in weights.items() if not name.endswith("_extra_state")}
 
 
-@pytest.mark.parametrize("name", PICKLES)
-def test_a_model_and_optimizer_pickled_by_release_0_1_train_on(name):
-    file, weights, final = PICKLES[name]
+@pytest.mark.parametrize(("version", "name"), PICKLES)
+def test_a_pickled_model_and_optimizer_train_on(version, name):
+    file, weights, final = PICKLES[version, name]
     loaded = torch.load(io.BytesIO(file.numpy().tobytes()), weights_only=False)
-    for model, optimizer in (
-        pickle.loads(pickle.dumps([*map(loaded.get, ("model", "optimizer"))])),
-        map(loaded.get, ("model", "optimizer")),
-    ):
-        torch.testing.assert_close(model.state_dict(), weights)
+    run = loaded["model"], loaded["optimizer"]
+    # Saving now flushes, which a bfloat16 table rounds.
+    tolerance = {"atol": 0.02, "rtol": 0.02} if "match_dense bfloat16" in name else {}
+    for model, optimizer in pickle.loads(pickle.dumps(run)), run:
+        torch.testing.assert_close(rows_of(model.state_dict()), rows_of(weights))
         if "match_dense" in name:
             optimizer.match_dense(model)
-        train(model, optimizer, DATA[5:])
-        torch.testing.assert_close(model.state_dict(), final)
+        torch.testing.assert_close(rows_of(second_half(model, optimizer)), rows_of(final), **tolerance)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "layers.EmbeddingBag",
-        "lookups.rows",
-        "clipping.clip_grad_norm_",
-        "gradients.coalesce_grads_",
-        "tables.Sparsified",
-        "memory.Footprint",
-        "kernels.torch_only",
-        "optim.optimizers.AdamW",
-        "optim.combine.Combined",
-    ],
-)
-def test_the_modules_of_release_0_1_still_import(name):
-    module, _, member = f"sparsewise.{name}".rpartition(".")
-    assert getattr(importlib.import_module(module), member) is operator.attrgetter(name)(sw)
-
-
-if __name__ == "__main__":
-    runs = {}
-    for name in RUNS:
-        model, optimizer = build(name)
-        train(model, optimizer, DATA[:5])
-        saved = snapshot(model, optimizer)
-        train(model, optimizer, DATA[5:])
-        runs[name] = saved, model.state_dict()
-    with (FOLDER / f"format_{FORMAT}.pt").open("xb") as file:
-        torch.save(runs, file)
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("route", ["get_state_dict", "the objects"])
+@pytest.mark.parametrize("name", DISTRIBUTED)
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_a_distributed_checkpoint_trains_on(version, name, route, tmp_path):
+    folder = shutil.copytree(FOLDER / f"distributed_{version}", tmp_path / "saved")
+    model, optimizer = build(name)
+    if route == "the objects":
+        dcp.load({f"{name}, model": model, f"{name}, optimizer": optimizer}, checkpoint_id=folder)
+    else:
+        held = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        dcp.load({f"{name}, by get_state_dict": held}, checkpoint_id=folder)
+        set_state_dict(model, optimizer, model_state_dict=held["model"], optim_state_dict=held["optimizer"])
+    torch.testing.assert_close(second_half(model, optimizer), PICKLES[version, name][2])

@@ -87,6 +87,10 @@ class Run:
             self.done += 1
         return self
 
+    def flushed(self):
+        self.optimizer.flush()
+        return self
+
     def weights(self):
         return {name: weight.clone() for name, weight in self.model.state_dict().items()}
 

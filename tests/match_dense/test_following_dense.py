@@ -50,7 +50,7 @@ def oracle(case):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(("moments", "fused"), [("full", True), ("touched", True), ("touched", False)])
 def test_two_thousand_steps(case, moments, fused):
-    with contextlib.nullcontext() if fused else backends.torch_only():
+    with contextlib.nullcontext() if fused else backends.using("torch"):
         ours = Run(True, Lookup, *CASES[case], steps=2000, moments=moments).train()
         assert gap(ours, oracle(case)) <= TOLERANCE
 

@@ -7,6 +7,7 @@ from torch import nn
 
 import sparsewise as sw
 from library_tools import stored
+from sparsewise.match_dense.lag import lag_of
 
 
 @pytest.mark.parametrize(
@@ -66,12 +67,6 @@ def test_stepping_on_from_a_checkpoint_without_match_dense_is_refused():
     assert_identical(resumed, first)
 
 
-def bytes_in(thing):
-    if isinstance(thing, dict):
-        return sum(map(bytes_in, thing.values()))
-    return thing.untyped_storage().nbytes() if torch.is_tensor(thing) else 0
-
-
 class BigTable:
     def __init__(self, rows):
         self.table = nn.Embedding(rows, WIDTH, sparse=True)
@@ -86,8 +81,7 @@ class BigTable:
         return self
 
     def extra_bytes(self):
-        """A checkpoint holds all that the run keeps, and refers to the table itself."""
-        return bytes_in(self.optimizer.state_dict()) - 3 * self.table.weight.nbytes
+        return sum(each.nbytes for each in lag_of(self.table.weight).arrays.backlog)
 
 
 def test_extra_memory_is_a_few_bytes_a_row():

@@ -1,4 +1,4 @@
-"""Evaluation, copies and checkpoints see caught-up rows, and looking changes nothing."""
+"""Evaluation, copies and checkpoints see caught-up rows, and a look at the whole table is a flush."""
 
 import copy
 import functools
@@ -23,6 +23,7 @@ from dense_twins import (
     one_cycle,
     twins,
 )
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import sparsewise as sw
 from library_tools import stored
@@ -50,11 +51,15 @@ def as_a_replica(model):
     return F.embedding(EVERY_ID, stored(torch.nn.parallel.comm._handle_complex(model.table.weight)))
 
 
-LOOKS = {
+LOOKUPS = {
     "lookup": lambda model: model.table(EVERY_ID),
     "int32 lookup by keyword": lambda model: model.table(input=EVERY_ID.int()),
     "inference_mode": in_inference_mode,
     "rows": lambda model: sw.rows(model.table.weight, slice(None)),
+    "forward itself": lambda model: model.table.forward(EVERY_ID),
+}
+LOOKS = {
+    **LOOKUPS,
     "state_dict": lambda model: model.state_dict()["table.weight"],
     "the layer's state_dict": lambda model: model.table.state_dict()["weight"],
     "loaded into stock torch": loaded_into_stock_torch,
@@ -71,13 +76,25 @@ LOOKS = {
     "a list": lambda model: torch.cat([model.table.weight]),
     "foreach": lambda model: torch._foreach_mul([model.table.weight], 1)[0],
     "a dense lookup": lambda model: F.embedding(EVERY_ID, model.table.weight),
-    "forward itself": lambda model: model.table.forward(EVERY_ID),
     "a new Parameter": lambda model: torch.nn.Parameter(model.table.weight).clone(),
     "functional_call": lambda model: torch.func.functional_call(
         model.table, {"weight": model.table.weight.detach()}, EVERY_ID
     ),
     "vmap": lambda model: torch.vmap(model.table)(EVERY_ID[:, None])[:, 0],
     "a DataParallel replica": as_a_replica,
+    "torch.tensor": lambda model: torch.tensor(model.table.weight),
+    "as_tensor": lambda model: torch.as_tensor(model.table.weight, dtype=torch.float64).float(),
+    "asarray": lambda model: torch.asarray(model.table.weight, copy=True, requires_grad=False),
+    "new_tensor": lambda model: torch.zeros(1).new_tensor(model.table.weight),
+    "tolist": lambda model: torch.tensor(model.table.weight.tolist()),
+    "vmap over the rows": lambda model: torch.vmap(torch.clone)(model.table.weight),
+    "func.grad": lambda model: torch.func.grad(lambda each: each.square().sum() / 2)(model.table.weight),
+    "func.jvp": lambda model: torch.func.jvp(torch.clone, *[(model.table.weight,)] * 2)[0],
+    "DLPack": lambda model: torch.from_dlpack(model.table.weight.detach()).clone(),
+    "a scripted function": lambda model: torch.jit.CompilationUnit("def f(x):\n return x * 1\n").f(
+        model.table.weight
+    ),
+    "plain": lambda model: sw.plain(model).table.weight,
 }
 
 
@@ -93,10 +110,13 @@ def table_gap(weight):
 
 @either_embedding
 @pytest.mark.parametrize("look", LOOKS)
-def test_it_is_current_and_leaves_the_run_alone(layer, look, either_kernels):
+@pytest.mark.filterwarnings("ignore:To copy construct", "ignore::DeprecationWarning")
+def test_it_is_current_and_is_a_flush_unless_it_is_a_lookup(layer, look):
     watched, unwatched = (Run(True, functools.partial(Lookup, layer=layer)).train(100) for _ in range(2))
     assert table_gap(stored(watched.model.table.weight)) > 10 * TOLERANCE
     assert table_gap(LOOKS[look](watched.model.eval())) <= TOLERANCE
+    if look not in LOOKUPS:
+        unwatched.flushed()
     assert_identical(watched.train(20), unwatched.train(20))
 
 
@@ -119,14 +139,15 @@ def test_a_model_that_outlives_its_optimizer_is_current_and_plain():
 
 
 @either_embedding
-@pytest.mark.parametrize("how", ["export", "trace"])
+@pytest.mark.parametrize("how", ["export", "trace", "make_fx"])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_an_exported_model(layer, how):
     run = Run(True, functools.partial(Lookup, layer=layer)).train(100)
     expected = run.model(EVERY_ID)
-    run.optimizer.flush()
     if how == "export":
         exported = torch.export.export(run.model, (EVERY_ID,)).module()
+    elif how == "make_fx":
+        exported = make_fx(run.model)(EVERY_ID.flip(0))
     else:
         exported = torch.jit.trace(run.model, EVERY_ID)
     assert torch.equal(exported(EVERY_ID), expected)
@@ -147,7 +168,7 @@ def test_resuming_is_bit_identical(name, options, moments, at, either_kernels):
 @pytest.mark.parametrize("into", ["fresh", "matched afterwards", "trained", "the same run"])
 def test_resuming_in_any_order_and_into_any_run(order, into):
     first = Run(True).train(70)
-    saved, expected = first.save(), Run(True).train(110)
+    saved, expected = first.save(), Run(True).train(70).flushed().train(40)
     if into == "the same run":
         resumed = first.train(25)
     else:
@@ -167,7 +188,7 @@ def test_saving_again_before_the_next_step(dtype):
 
 
 def test_a_checkpoint_written_by_one_kind_of_kernels_goes_on_under_the_other():
-    with sw.backends.torch_only():
+    with sw.backends.using("torch"):
         saved = Run(True).train(100).save()
     assert_follows(Run(True).load(saved), Run(False).train(100))
 

@@ -51,9 +51,21 @@ def _triton(forced: bool) -> Any:
         return lambda device, forced: reference
 
 
+def passes_gate(*tensors: Tensor) -> bool:
+    """The one gate to the fast kernels, which reach tensors by their addresses, unseen by torch.
+
+    They serve only what they are known to get right: plain tensors, while torch needs to see no operator.
+    """
+    return _torch.is_plain_context() and all(map(_torch.is_plain, tensors))
+
+
 def backend_for(tensor: Tensor) -> Backend:
-    """The fastest backend that can read and write `tensor` in place."""
-    if _choice != "torch" and tensor.is_contiguous() and _torch.holds_data(tensor):
+    return kernels_for(tensor) if passes_gate(tensor) else reference
+
+
+def kernels_for(tensor: Tensor) -> Backend:
+    """The fastest backend for a tensor that has passed the gate."""
+    if _choice != "torch" and tensor.is_contiguous():
         if _choice == "auto" and tensor.is_cpu:
             return _numba() if tensor.dtype in _NUMBA_DTYPES else reference
         if (tensor.is_cuda or _choice == "triton") and tensor.dtype in _TRITON_DTYPES:
@@ -87,6 +99,3 @@ def using(choice: str) -> Iterator[None]:
         yield
     finally:
         _choice = previous
-
-
-torch_only = functools.partial(using, "torch")

@@ -73,7 +73,7 @@ class Backend(Protocol):
     def step(
         self, table: Arrays, rows: Tensor, gradient: Tensor, formula: Formula, skip: Tensor | None
     ) -> None:
-        """Unless `skip` is set, step `rows`, count the step and add it to the backlog: all of that, or none.
+        """Unless `skip` is set, step `rows`, count the step and add it to the backlog.
 
         The slice of rows that is due catches up first. A backend that is `ON_DEVICE` passes over rows below 0.
         """
@@ -87,3 +87,8 @@ def out_of_range(ids: Tensor, row_count: int) -> IndexError:
         f"id {int(ids[(ids < 0) | (ids >= row_count)][0])} is out of range for a table of {row_count} rows. "
         f"Map ids into 0..{row_count - 1}, or make the table larger."
     )
+
+
+def in_chunks(rows: Tensor, table: Tensor) -> tuple[Tensor, ...]:
+    """Bounds the temporaries of whole-table work."""
+    return rows.to(table.device).split(max(1, (1 << 22) // max(1, table.shape[1:].numel())))

@@ -14,8 +14,8 @@ from sparsewise.distributed.deal import Deal
 from sparsewise.distributed.overflow import watch_gradient
 from sparsewise.nn import lookups
 from sparsewise.nn.collection import EmbeddingCollection
-from sparsewise.nn.layers import Embedding, EmbeddingBag
-from sparsewise.nn.sparsify import holders, looks_up
+from sparsewise.nn.layers import Embedding, EmbeddingBag, SparsifiedEmbedding
+from sparsewise.nn.sparsify import holders, looks_up_sparsely
 from sparsewise.table.shard import shard_of
 
 _BAD_IDS = -1  # in place of a count of ids
@@ -35,7 +35,7 @@ def shard(model: nn.Module, mesh: Any = None) -> set[nn.Parameter]:
     tables = {
         weight: layers
         for weight, layers in holders(model).items()
-        if any(looks_up(layer, weight) and layer.sparse for layer in layers)
+        if any(looks_up_sparsely(layer, weight) for layer in layers)
     }
     if not tables:
         raise ValueError("The model has no sparse table to shard. Pass sparse=True, or call sparsify(model).")
@@ -59,7 +59,7 @@ def names_of_parts(model: nn.Module) -> set[str]:
 def _obstacle(layer: Any, weight: Tensor) -> str | None:
     if shard_of(weight) or hasattr(weight, "device_mesh"):
         return "it is sharded already. Call shard once, and before fully_shard"
-    if not (looks_up(layer, weight) and layer.sparse):
+    if not looks_up_sparsely(layer, weight):
         return "it is tied to {}, which needs the whole table. Untie them, or pass sparse=False"
     if type(layer) not in _SHARDED:
         return "{} is a subclass, which may use the whole weight. Let a module of your own hold a plain layer"
@@ -244,6 +244,7 @@ class ShardedEmbeddingCollection(EmbeddingCollection, ShardedEmbedding):
 
 _SHARDED = {
     nn.Embedding: ShardedEmbedding,
+    SparsifiedEmbedding: ShardedEmbedding,
     Embedding: ShardedEmbedding,
     nn.EmbeddingBag: ShardedEmbeddingBag,
     EmbeddingBag: ShardedEmbeddingBag,

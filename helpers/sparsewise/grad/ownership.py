@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +17,10 @@ from sparsewise import _torch
 from sparsewise._torch import never_compiled
 from sparsewise.backends import backend_for
 from sparsewise.backends.formula import LOW_PRECISION
-from sparsewise.grad.summing import may_wait, summed_copy
+from sparsewise.grad import summing
+from sparsewise.grad.pile import Pile
+
+_WORTH_A_PILE = 3  # times the rows of the arriving gradient
 
 
 class Hook:
@@ -27,35 +29,29 @@ class Hook:
     def __init__(self, owner: Owner) -> None:
         self.owner = weakref.ref(owner)
 
-    @classmethod
-    def on(cls, parameter: Tensor) -> Hook | None:
-        return next(
-            (hook for hook in _torch.gradient_hooks(parameter) if isinstance(hook, cls) and hook.owner()),
-            None,
-        )
-
     @never_compiled  # a compiled training step would trace the kernels
     def __call__(self, parameter: Tensor) -> None:
-        gradient, owner = parameter.grad, self.owner()
-        if owner is None or gradient is None or not gradient.is_sparse:
-            return
-        coalesced = _torch.marks(gradient._values()).pop("handed over", None)
-        if coalesced is not None:
-            gradient._coalesced_(coalesced)  # autograd drops the flag when it stores a gradient
-        elif _torch.holds_data(gradient):
-            parameter.grad = summed_copy(parameter, gradient)
-        if gradient.dtype in LOW_PRECISION and gradient.is_cpu:
-            owner.accumulate_for_torch()
+        gradient = parameter.grad
+        if gradient is not None and gradient.is_sparse and (owner := self.owner()) is not None:
+            owner.receive(gradient)
+
+    @never_compiled
+    def before_adding(self, arriving: tuple[Tensor | None]) -> tuple[Tensor] | None:
+        owner = self.owner()
+        return None if owner is None else owner.join(arriving[0])
 
 
-@never_compiled
-def _join(parameter: Tensor, arriving: tuple[Tensor | None]) -> tuple[Tensor] | None:
-    held, (new,) = parameter.grad, arriving
-    if held is None or new is None or not (held.is_sparse and new.is_sparse):
-        return None
-    joined = (held.float() + new.float()).coalesce().to(held.dtype)
-    parameter.grad = None
-    return (joined,)
+def owner_of(parameter: Tensor) -> Owner | None:
+    for hook in _torch.gradient_hooks(parameter):
+        if type(hook) is Hook and (owner := hook.owner()) is not None:
+            return owner
+    return None
+
+
+def may_wait(parameter: Tensor) -> bool:
+    """False while a capturable optimizer holds it."""
+    owner = owner_of(parameter)
+    return owner is None or not owner.is_capturable()
 
 
 class Owner:
@@ -63,24 +59,36 @@ class Owner:
 
     def __init__(self, parameter: Tensor) -> None:
         self.parameter, self.identity = parameter, 0
-        self.accumulator: Any = None
+        self.capturable_in: weakref.ref[Any] | None = None  # an optimizer
+        self.was_matched = False  # by one of its optimizers' `match_dense`
+        self.passes = 0  # backward passes since the last step
+        self._joining: tuple[Any, Any] | None = None  # autograd's node, kept alive, and our hook on it
+        self._pile: Pile | None = None
 
     @classmethod
     @never_compiled
     def of(cls, parameters: Iterable[Tensor]) -> list[Owner]:
-        owners = [
-            ((hook := Hook.on(parameter)) and hook.owner()) or cls(parameter) for parameter in parameters
-        ]
+        owners = [owner_of(parameter) or cls(parameter) for parameter in parameters]
         for owner in owners:
             owner.connect()
         return owners
 
     def connect(self) -> None:
-        """Cheap to repeat, which it needs: a lazy module or `model.to` may put another tensor in the parameter."""
+        """Attach the hook. Runs on every step, because `model.to()` or a lazy module can swap the inner tensor."""
         parameter = self.parameter
-        if (identity := _torch.identity(parameter)) == self.identity:
+        identity = _torch.identity(parameter)
+        if identity == self.identity and not self.passes:
             return
-        if Hook.on(parameter):
+        self.let_go()
+        if parameter.grad is not None and parameter.requires_grad and _torch_cannot_add(parameter.grad):
+            self.passes = 1  # the gradient may be kept for another backward pass
+            self._start_joining(_torch.gradient_edge(parameter).node)
+        if identity != self.identity:
+            self._attach_hook()
+
+    def _attach_hook(self) -> None:
+        parameter = self.parameter
+        if owner_of(parameter):
             _torch.reconnect_gradient_hooks(parameter)
         elif parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex()):
             if torch.nn.parameter.is_lazy(parameter):
@@ -89,14 +97,58 @@ class Owner:
             parameter.requires_grad_(True)  # a frozen parameter takes no hook, but may be unfrozen later
             weakref.finalize(self, parameter.register_post_accumulate_grad_hook(Hook(self)).remove)
             parameter.requires_grad_(trainable)
-        self.identity, self.accumulator = identity, None
+        self.identity = _torch.identity(parameter)
 
-    def accumulate_for_torch(self) -> None:
-        """torch lacks some CPU kernels to add two 16-bit sparse tensors, so join them before it tries."""
-        node = torch.autograd.graph.get_gradient_edge(self.parameter).node
-        if node is not self.accumulator:
-            node.register_prehook(partial(_join, self.parameter))
-            self.accumulator = node  # the hook lives only as long as its node
+    def is_capturable(self) -> bool:
+        return self.capturable_in is not None and self.capturable_in() is not None
+
+    def receive(self, gradient: Tensor) -> None:
+        if not _torch.holds_data(gradient):
+            return
+        if not summing.claim(gradient):
+            self.parameter.grad = summing.summed_copy(gradient, self._may_wait(gradient))
+        self.passes += 1
+        if self.passes > 1 or _torch_cannot_add(gradient):
+            self._start_joining(_torch.running_node())
+
+    def _may_wait(self, gradient: Tensor) -> bool:
+        return not self.is_capturable() or not backend_for(gradient._values()).ON_DEVICE
+
+    def _start_joining(self, node: Any) -> None:
+        if hasattr(node, "variable") and (self._joining is None or self._joining[0] is not node):
+            self._joining = node, node.register_prehook(Hook(self).before_adding)
+
+    def let_go(self) -> None:
+        """A node that outlives its step would remember the parameter's old shape and stream."""
+        if self._joining is not None:
+            self._joining[1].remove()
+        self.passes, self._pile, self._joining = 0, None, None
+
+    def join(self, new: Tensor | None) -> tuple[Tensor] | None:
+        """Take the held gradient off the parameter, and give autograd its sum with `new` to store."""
+        held = self.parameter.grad
+        if held is None or new is None or not (_has_plain_rows(held) and _has_plain_rows(new)):
+            return None
+        wait = self._may_wait(held)
+        if wait and held._nnz() > _WORTH_A_PILE * new._nnz():
+            if self._pile is None or not self._pile.is_behind(held):
+                self._pile = Pile(held)
+            rows, values = summing.rows_and_values(new)
+            joined = self._pile.add(rows[0], values)
+        else:
+            ids = torch.cat([held._indices(), new._indices()], 1)
+            sums = summing.summed(ids, torch.cat([held._values(), new._values()]), held.shape[0], wait)
+            joined = summing.as_gradient(*sums, held.shape, wait, hand_over=True)
+        self.parameter.grad = None
+        return (joined,)
+
+
+def _has_plain_rows(gradient: Tensor) -> bool:
+    return gradient.is_sparse and gradient.sparse_dim() == 1 and not gradient.requires_grad
+
+
+def _torch_cannot_add(gradient: Tensor) -> bool:
+    return gradient.dtype in LOW_PRECISION and gradient.is_cpu and gradient.is_sparse
 
 
 def as_list(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -116,7 +168,9 @@ def coalesce_grads_(parameters: Tensor | Iterable[Tensor]) -> None:
     for parameter in as_list(parameters):
         gradient = parameter.grad
         if gradient is not None and gradient.is_sparse and _torch.holds_data(gradient):
-            owned, backend = (hook := Hook.on(parameter)) and hook.owner(), backend_for(parameter)
-            summed = gradient.is_coalesced() if may_wait(parameter, backend) else backend.is_summed(gradient)
-            if not (owned and summed):
-                parameter.grad = summed_copy(parameter, gradient)
+            owner, backend = owner_of(parameter), backend_for(gradient._values())
+            wait = not backend.ON_DEVICE or may_wait(parameter)
+            is_summed = gradient.is_coalesced() if wait else backend.is_summed(gradient)
+            if owner is None or not is_summed:
+                parameter.grad = summing.summed_copy(gradient, wait)
+                parameter.grad.__class__ = type(gradient)  # a shard's has a class of its own

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+
 import torch
 from torch import Tensor
 
@@ -9,30 +11,38 @@ from sparsewise import _torch
 from sparsewise.backends import backend_for, reference
 from sparsewise.backends.protocol import Backend
 
-
-def may_wait(parameter: Tensor, backend: Backend) -> bool:
-    """False while a capturable optimizer holds it, if the backend can do without waiting."""
-    if not backend.ON_DEVICE:
-        return True
-    optimizer = _torch.marks(parameter).get("capturable")
-    return optimizer is None or optimizer() is None
+# Whether each is coalesced, by the storage of its values: nothing else lasts when autograd stores a gradient.
+_handed_over: weakref.WeakKeyDictionary[torch.UntypedStorage, bool] = weakref.WeakKeyDictionary()
 
 
 def as_gradient(
-    indices: Tensor, values: Tensor, shape: torch.Size, coalesced: bool = True, *, hand_over: bool = False
+    rows: Tensor, values: Tensor, shape: torch.Size, coalesced: bool = True, *, hand_over: bool = False
 ) -> Tensor:
-    """Of a backend's sums. With `hand_over`, the parameter's hook will not copy it."""
-    if hand_over:
-        _torch.marks(values)["handed over"] = coalesced
-    return _torch.sparse_tensor(indices, values, shape, coalesced)
+    """Of a backend's sums. With `hand_over`, the first parameter that it reaches takes it without a copy."""
+    if hand_over and _torch.holds_data(values):
+        _handed_over[values.untyped_storage()] = coalesced
+    return _torch.sparse_tensor(rows, values, shape, coalesced)
 
 
-def summed_copy(parameter: Tensor, gradient: Tensor) -> Tensor:
+def claim(gradient: Tensor) -> bool:
+    """Whether it was handed over, and so needs neither a sum nor a copy."""
+    coalesced = _handed_over.pop(gradient._values().untyped_storage(), None)
+    if coalesced is not None:
+        gradient._coalesced_(coalesced)  # autograd drops the flag when it stores a gradient
+    return coalesced is not None
+
+
+def summed(ids: Tensor, values: Tensor, row_count: int, wait: bool) -> tuple[Tensor, Tensor]:
+    values = values.contiguous()
+    backend = backend_for(values) if _torch.is_plain(ids) else reference
+    return backend.sum_duplicates(ids, values, row_count, -1, wait)
+
+
+def summed_copy(gradient: Tensor, wait: bool) -> Tensor:
     if gradient.sparse_dim() != 1 or gradient.requires_grad:
         return gradient.clone().coalesce()
-    values, shape = gradient._values().contiguous(), gradient.shape
-    wait = may_wait(parameter, backend := backend_for(values))
-    return as_gradient(*backend.sum_duplicates(gradient._indices(), values, shape[0], -1, wait), shape, wait)
+    rows, values = summed(gradient._indices(), gradient._values(), gradient.shape[0], wait)
+    return as_gradient(rows, values, gradient.shape, wait)
 
 
 def rows_and_values(
@@ -41,10 +51,9 @@ def rows_and_values(
     """Any sparse COO gradient as a backend's sums, with its ids checked."""
     indices, values = gradient._indices(), gradient._values()
     if gradient.sparse_dim() == 1:
-        if (backend or backend_for(values)).is_summed(gradient):
+        if _torch.is_plain(values) and (backend or backend_for(values)).is_summed(gradient):
             return indices, values
-        values = values.contiguous()
-        return backend_for(values).sum_duplicates(indices, values, gradient.shape[0], -1, wait)
+        return summed(indices, values, gradient.shape[0], wait)
     rows, places = indices[0].unique(return_inverse=True)
     reference.check_ids(rows, gradient.shape[0])
     filled = values.new_zeros(len(rows), *gradient.shape[1:])

@@ -1,17 +1,23 @@
-"""Hides from all other code that rows lag: a table guards itself, and the views of its memory."""
+"""Training as the dense optimizer would, at sparse cost.
+
+Rows lag behind the steps that they miss. A lookup catches its own rows up, and any other look at the table or its
+moments is a flush: it brings both up to date, for good.
+"""
 
 from torch import Tensor
 
-from sparsewise._torch import never_compiled
-from sparsewise.table.state import table_of
+from sparsewise.match_dense.lag import lag_of
 
 
-@never_compiled
 def is_matched(parameter: Tensor) -> bool:
-    return table_of(parameter) is not None
+    return (lag := lag_of(parameter)) is not None and lag.table() is not None
 
 
-@never_compiled
 def was_flushed(parameter: Tensor) -> bool:
-    """Whether someone has looked at the whole table since its last step."""
-    return (table := table_of(parameter)) is not None and table.read_whole_at is not None
+    """Whether a matched table has been brought up to date since its last step."""
+    return (lag := lag_of(parameter)) is not None and lag.arrays is None
+
+
+def flush(parameter: Tensor) -> None:
+    if (lag := lag_of(parameter)) is not None:
+        lag.flush()

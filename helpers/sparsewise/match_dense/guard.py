@@ -1,30 +1,25 @@
-"""A table under `match_dense` gets a subclass through which it sees each use of itself, from any code or thread.
+"""The class through which a table sees each use of itself, from any code or thread.
 
-A sparse lookup is sent to our own, which catches up just its rows. Anything else that could see or change the
-numbers finds the whole table current.
+`__torch_function__` sends sparse lookups to our own, and sees the uses that are no operator, such as `data_ptr`.
+`__torch_dispatch__` sees what enters lower down: TorchScript, `torch.func` and the tensor constructors.
 """
 
 from __future__ import annotations
 
-import functools
-import itertools
-import sys
-import threading
-import weakref
-from collections.abc import Iterator
-from types import FrameType
-from typing import Any, ClassVar
+import copy
+import warnings
+from types import FunctionType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sparsewise import _torch
-from sparsewise.grad.ownership import Hook
+from sparsewise.match_dense.lag import Lag, Lagging, up_to_date
 from sparsewise.nn import compiled, lookups
-from sparsewise.nn.eager import whole
-from sparsewise.table.state import table_of
 
+FLUSHES_BEFORE_WARNING = 5
 _LOOKUPS: dict[Any, Any] = {
     F.embedding: lookups.sparse_embedding,
     F.embedding_bag: lookups.sparse_embedding_bag,
@@ -37,128 +32,199 @@ _BLIND = frozenset(
     is_floating_point is_shared is_pinned is_inference is_conj is_neg has_names requires_grad_ retain_grad
     register_hook register_post_accumulate_grad_hook _is_view _use_count result_type empty_like zeros_like ones_like
     full_like rand_like randn_like new_empty new_zeros new_ones new_full new_tensor _has_compatible_shallow_copy_type
-    lookup current_rows current_table lookup.default current_rows.default current_table.default""".split()  # noqa: SIM905
+    lookup current_rows current_table""".split()  # noqa: SIM905
 )
 _CONVERSIONS = ("to", "type_as", "expand_as", "view_as", "reshape_as")  # these read only their first argument
 _DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+_FOR_PLAIN_TENSORS = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__format__)
 
 
 def _name(func: Any) -> str:
     name = getattr(func, "__name__", "")
-    return func.__self__.__name__ if name in ("__get__", "__set__", "__delete__") else name
+    return func.__self__.__name__ if name in ("__get__", "__set__", "__delete__") else name.partition(".")[0]
 
 
 def _is_blind(func: Any, args: Any) -> bool:
-    name = getattr(func, "__name__", "")
-    if name in ("__get__", "__set__", "__delete__"):
-        return _name(func) not in _VIEWING_ATTRIBUTES
+    name = _name(func)
+    if getattr(func, "__name__", "") in ("__get__", "__set__", "__delete__"):
+        return name not in _VIEWING_ATTRIBUTES
     return name in _BLIND or (name in _CONVERSIONS and not isinstance(args[0], Guarded))
 
 
-class Guarded:
-    """Mixed into the class of a parameter, or of a view of it."""
+class Guarded(Lagging):
+    """A parameter under `match_dense`, one of its moments, or a view of either. Copies and pickles are plain."""
 
-    plain: ClassVar[Any]
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        return nn.Parameter(*arguments, **options)  # for code that makes `type(parameter)(values)`
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():
-            return _traced(func, args, kwargs)
         if _is_blind(func, args):
             return _torch.unguarded(func, (), args, kwargs)
         if func in _LOOKUPS and (output := _torch.unguarded(_LOOKUPS[func], (), args, kwargs)) is not None:
             return output
+        if func is F.linear and torch.compiler.is_compiling() and not _torch.is_exporting():
+            args, kwargs = _torch.map_only(Guarded, compiled.whole, (args, kwargs))  # it takes a view
         return _use(func, args, kwargs)
 
-    def __repr__(self: Any) -> str:
-        return repr(self.detach().as_subclass(self.plain).requires_grad_(self.requires_grad))
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        guarded = _guarded_in(args, kwargs)
+        if any(each.sparsewise_lag is None for each in guarded):
+            return _on_stand_ins(func, args, kwargs or {})
+        if _name(func) not in _BLIND:
+            for each in guarded:
+                _look_at(each, stacklevel=3)
+        if torch.Tag.inplace_view in func.tags:  # it changes the tensor itself, so no alias will do
+            with _torch.dispatch_disabled():
+                return func(*args, **(kwargs or {}))
+        unwrap = Guarded.twin.fget if func.namespace == "sparsewise" else _torch.alias  # type: ignore[attr-defined]
+        args, kwargs = _torch.map_only(Guarded, unwrap, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
-    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
-        whole(self)
-        copy = _torch.unguarded(self.plain.__deepcopy__, (), (self, memo))
-        unguard(copy)
-        return copy
+    # The compiler takes a subclass only as a wrapper of plain tensors. Its graphs get this twin.
+    @property
+    def twin(self) -> Tensor:
+        if self.sparsewise_lag is None:
+            return self._stand_in
+        twin: Any = _torch.alias(self)
+        twin.sparsewise_lag = self.sparsewise_lag
+        self.sparsewise_lag.twins[id(self)] = twin
+        return twin
+
+    def _stable_hash_for_caching(self) -> str:
+        return f"Guarded {self.shape} {self.stride()} {self.dtype} {self.device} {self.requires_grad}"
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        if self.sparsewise_lag is not None and _torch.is_exporting():
+            self.sparsewise_lag.flush()
+        return ["twin"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], _: None, shape: Any, strides: Any) -> Guarded:
+        return _stand_in_for(inner["twin"])
+
+    def set_(self, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+        """The compiler would give a stand-in the memory of its twin, which is on the meta device."""
+        return self if self.sparsewise_lag is None else super().set_(*arguments, **options)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._stand_in if self.sparsewise_lag is None else self._as_plain())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self._as_plain(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._as_plain().__reduce_ex__(protocol)
+
+    def _as_plain(self) -> Tensor:
+        plain, attributes = up_to_date(self), dict(vars(self))
+        if attributes.pop("_is_param", False):
+            plain = nn.Parameter(plain, requires_grad=False)
+        vars(plain).update(attributes)
+        vars(plain).pop("sparsewise_lag", None)
+        return plain.requires_grad_(self.requires_grad)
 
 
-@functools.cache
-def _guarded_class(plain: type) -> type:
-    return type(plain)(plain.__name__, (Guarded, plain), {"plain": plain})
-
-
-def guard(tensor: Tensor) -> None:
+def guard(tensor: Any, lag: Lag) -> bool:
+    """False for a tensor that cannot be guarded: someone else's subclass, or one that C++ refers to."""
     if not isinstance(tensor, Guarded):
-        tensor.__class__ = _guarded_class(type(tensor))
+        kind = type(tensor)
+        if kind not in (Tensor, nn.Parameter) or not (
+            _torch.is_plain(tensor) and _torch.recast(tensor, Guarded)
+        ):
+            return False
+        if kind is nn.Parameter:
+            tensor._is_param = True  # torch's sign that a subclass is a Parameter
+    tensor.sparsewise_lag = lag
+    return True
 
 
-def unguard(tensor: Any) -> None:
-    if isinstance(tensor, Guarded):
-        tensor.__class__ = tensor.plain
+def _unguard(tensor: Tensor) -> None:
+    if _torch.recast(tensor, nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor):
+        vars(tensor).pop("_is_param", None)
+        del vars(tensor)["sparsewise_lag"]
 
 
-def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Under `torch.compile`. Where the table might be written, the graph breaks."""
-    with _torch.subclasses_disabled():
-        if _is_blind(func, args):
-            return func(*args, **kwargs)
-        if func in _LOOKUPS and (output := _LOOKUPS[func](*args, **kwargs)) is not None:
-            return output
-        # Autograd itself forbids writing to a parameter, or to a view of one.
-        trained = (
-            all(each.requires_grad for each in args if isinstance(each, Tensor) and isinstance(each, Guarded))
-            and torch.is_grad_enabled()
+def _guarded_in(args: Any, kwargs: Any) -> list[Guarded]:
+    return [each for each in _torch.leaves((args, kwargs)) if isinstance(each, Guarded)]
+
+
+def _look_at(tensor: Guarded, stacklevel: int) -> None:
+    lag = tensor.sparsewise_lag
+    if lag is None or lag.arrays is None:
+        return
+    lag.flush()
+    lag.flushes_in_a_row += not lag.in_graphs
+    if lag.flushes_in_a_row == FLUSHES_BEFORE_WARNING:
+        warnings.warn(
+            f"Under match_dense, this line uses all of a table of shape {tuple(tensor.shape)}, or of its moments, "
+            "on every step. The result is right, but each step now costs a pass over the table. Do that less "
+            "often, or read rows with the layer or sparsewise.rows.",
+            stacklevel=stacklevel,
         )
-        if (trained and _name(func) not in ("data", "detach") and func not in _LOOKUPS) or func is F.linear:
-            args, kwargs = _torch.map_only(Guarded, compiled.whole, (args, kwargs))
-            return func(*args, **kwargs)
-    return _use(func, args, kwargs)
 
 
 @_torch.no_compiler_inside
 def _use(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if func in _DIFFERENTIATING and not kwargs.get("materialize_grads"):
+    if func in _DIFFERENTIATING and not kwargs.get("materialize_grads") and not _guarded_in(args[0], ()):
         # The guard must stay on meanwhile, for lookups that the backward pass repeats.
-        rest = _torch.map_only(Guarded, torch.autograd.graph.get_gradient_edge, (args[1:], kwargs))
-        if not any(isinstance(each, Guarded) for each in _torch.leaves(args[0])):
-            return func(args[0], *rest[0], **rest[1])
-    if torch.compiler.is_compiling() and not _torch.is_exporting():  # the compiler, looking at its inputs
-        return _torch.unguarded(func, (), args, kwargs)
-    used = [each for each in _torch.leaves((args, kwargs)) if isinstance(each, Guarded)]
-    tables = [_torch.unguarded(_show, (), (each,)) for each in used]
-    result = _torch.unguarded(func, (), args, kwargs)
-    if type(result) is Tensor and (table := table_of(result)) is not None and table in tables:
-        table.views = [*(view for view in table.views if view() is not None), weakref.ref(result)]
-    if func is Tensor.detach and any(
-        frame.f_code is nn.Parameter.__new__.__code__ for frame in itertools.islice(_callers(), 6)
-    ):
-        unguard(args[0])  # Parameter(table) wants `detach` to keep the class; the next step guards it again
-        return nn.Parameter(result)
+        rest, kwargs = _torch.map_only(Guarded, _torch.gradient_edge, (args[1:], kwargs))
+        return func(args[0], *rest, **kwargs)
+    with _torch.subclasses_disabled():
+        used = _guarded_in(args, kwargs)
+        for each in used:
+            _look_at(each, stacklevel=8 if isinstance(func, FunctionType) else 6)  # the user's line
+        if func in _FOR_PLAIN_TENSORS:
+            args = args[0]._as_plain(), *args[1:]
+        if torch.compiler.is_compiling() or not _torch.is_plain_context():
+            return func(*args, **kwargs)
+        for each in used:
+            lag = each.sparsewise_lag
+            if lag is not None and lag.table() is None and id(each) not in lag.views:
+                _unguard(each)  # its optimizer is gone
+        result = func(*args, **kwargs)
+        if args and isinstance(args[0], Guarded) and isinstance(result, Tensor):
+            return _handed_out(result, args[0], func)
+        return result
+
+
+def _handed_out(result: Tensor, source: Guarded, func: Any) -> Tensor:
+    lag = source.sparsewise_lag
+    if result is source and not (torch.is_grad_enabled() or _name(func).endswith("_")):
+        return _torch.alias(source)  # or `model.to()`, with nothing to convert, would swap the parameter
+    is_view = type(result) is Tensor and _torch.is_plain(result) and result.numel() > 0
+    if lag is None or not is_view or _torch.address_of_storage(result) != _torch.address_of_storage(source):
+        return result
+    if not torch.is_grad_enabled():
+        result = result.detach()  # it would claim to require a gradient
+    if not result.requires_grad and guard(result, lag):
+        lag.views[id(result)] = result
     return result
 
 
-def _show(tensor: Any) -> Any:
-    table = table_of(tensor)
-    if table is not None:
-        table.threaded |= threading.get_ident() != table.stepping_thread and not _torch.in_backward()
-        table.read_whole_at = table.read_whole_at or users_line()
-        whole(tensor)
-    if not isinstance(tensor, nn.Parameter) or Hook.on(tensor) is None:
-        unguard(tensor)  # no optimizer holds it; a view is guarded again by the next step
-    return table
+def _stand_in_for(twin: Tensor) -> Guarded:
+    """What the compiler traces with: a wrapper with no memory and no lag."""
+    wrapper = Tensor._make_wrapper_subclass(
+        Guarded, twin.shape, twin.stride(), twin.storage_offset(), dtype=twin.dtype, device=twin.device
+    )
+    wrapper._stand_in = twin
+    return wrapper
 
 
-def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while (
-        frame := frame and frame.f_back
-    ):  # not the asker's own, which would hold itself and its views in a cycle
-        yield frame
-
-
-def users_line() -> tuple[str, int]:
-    """The innermost caller outside torch, this library and `copy`."""
-    for frame in _callers():
-        package = frame.f_globals.get("__name__", "").split(".")
-        if package[0] not in ("torch", "sparsewise", "copy") or package[1:2] == ["course"]:
-            return frame.f_code.co_filename, frame.f_lineno
-    return "torch", 0  # a thread of autograd's
+def _on_stand_ins(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A graph reads a current copy of the table. Where it might write to that copy, the graph breaks."""
+    name = _name(func)
+    if name in ("detach", "alias"):
+        return _stand_in_for(func(args[0].twin))
+    reads = name not in _BLIND and not _torch.is_exporting()
+    if reads and not any(map(_torch.is_being_differentiated_ahead, _guarded_in(args, kwargs))):
+        # Autograd itself forbids writing to a view of a parameter.
+        is_writable_view = func.is_view and not (args[0].requires_grad and torch.is_grad_enabled())
+        if is_writable_view or _guarded_in(_torch.written_by(func, args, kwargs), ()):
+            raise _torch.GraphBreak(func)
+    args, kwargs = _torch.map_only(
+        Guarded, lambda each: compiled.whole(each.twin) if reads else each.twin, (args, kwargs)
+    )
+    return func(*args, **kwargs)

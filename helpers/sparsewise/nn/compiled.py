@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from sparsewise import _torch
-from sparsewise.backends import backend_for, is_capturing
+from sparsewise.backends import backend_for, is_capturing, passes_gate
 from sparsewise.grad.summing import as_gradient
+from sparsewise.match_dense.lag import memory_of, up_to_date
 from sparsewise.nn import eager
 
 _TAGS = tuple(filter(None, [getattr(torch.Tag, "cudagraph_unsafe", None)]))
@@ -43,7 +44,9 @@ def whole(weight: Tensor) -> Tensor:
 
 def _lookup(weight: Tensor, ids: Tensor, padding: int) -> Tensor:
     if _torch.holds_data(weight):  # a backend that runs the graph as it is
-        return eager.gather(weight, ids, padding)
+        if passes_gate(memory_of(weight), ids):
+            return eager.look_up(weight, ids, padding)
+        return torch.embedding(weight, ids, padding)
     if not (weight.requires_grad and torch.is_grad_enabled()):
         return _operators.current_rows(weight, ids)
     notes = vars(weight) if _torch.is_being_differentiated_ahead(weight) else {}
@@ -99,14 +102,13 @@ class _Arrive(torch.autograd.Function):
 
 @_torch.never_compiled
 def _current_rows(weight: Tensor, ids: Tensor) -> Tensor:
-    backend = backend_for(weight)
-    return eager.read(weight, backend, backend.gather, ids, -1, False, not is_capturing(weight))[0]
+    wait = not is_capturing(weight)
+    return eager.read(weight, lambda backend, arrays: backend.gather(arrays, ids, -1, False, wait))[0]
 
 
 @_torch.never_compiled
 def _current_table(weight: Tensor) -> Tensor:
-    eager.whole(weight)
-    return weight.clone()
+    return up_to_date(weight).clone()
 
 
 @_torch.never_compiled

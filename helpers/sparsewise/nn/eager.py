@@ -1,34 +1,44 @@
-"""A lookup and its backward pass, by the table's backend."""
+"""A lookup and its backward pass, by the table's backend. Its tensors have passed the gate."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from sparsewise import _torch
 from sparsewise._torch import never_compiled
-from sparsewise.backends import backend_for, reference
+from sparsewise.backends import is_capturing, kernels_for, passes_gate, reference
 from sparsewise.backends.protocol import Arrays, Backend, Bags
-from sparsewise.grad.summing import as_gradient, may_wait
-from sparsewise.table.state import table_of
+from sparsewise.grad.ownership import may_wait
+from sparsewise.grad.summing import as_gradient
+from sparsewise.match_dense.lag import lag_of
+
+T = TypeVar("T")
 
 
-def read(weight: Tensor, backend: Backend, lookup: Callable[..., Any], *arguments: Any) -> Any:
-    """Call one of the backend's lookups, on rows that may lag."""
-    if (table := table_of(weight)) is None:
-        return lookup(Arrays(weight), *arguments)
-    if table.optimizer() is None:  # nothing will step it again, so its moments can go
-        table.locked(table.release)
-    return table.locked(table.read, weight, backend, lookup, *arguments)
+def read(weight: Tensor, lookup: Callable[[Backend, Arrays], T]) -> T:
+    """Run a lookup on rows that may lag."""
+    lag = lag_of(weight)
+    return lookup(kernels_for(weight), Arrays(weight)) if lag is None else lag.read(weight, lookup)
 
 
 @never_compiled
-def whole(weight: Tensor) -> None:
-    """Make all of its memory current."""
-    if (table := table_of(weight)) is not None:
-        table.locked(table.show if table.optimizer() is not None else table.release)
+def look_up(weight: Tensor, ids: Tensor, padding: int, bags: Bags | None = None) -> Any:
+    """The rows, or their sums in `bags`. None leaves those bags to torch."""
+    learning = weight.requires_grad and torch.is_grad_enabled()
+
+    def lookup(backend: Backend, arrays: Arrays) -> Tensor | None:
+        wait = not backend.ON_DEVICE or (weight.requires_grad and may_wait(weight) and not is_capturing(ids))
+        if bags is None:
+            found = backend.gather(arrays, ids, padding, learning, wait)
+        elif (found := backend.pool(arrays, ids, bags, padding, learning, wait)) is None:
+            return None
+        return _join(weight, (found, ids, bags, padding, backend, wait)) if learning else found[0]
+
+    return read(weight, lookup)
 
 
 class _Lookup(torch.autograd.Function):
@@ -37,44 +47,47 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, lookup: tuple[Any, ...]) -> Tensor:
         # As one argument, which autograd need not look into.
-        (output, groups), ids, ctx.padding, ctx.backend, ctx.wait, ctx.pooled = lookup
+        (output, groups), ids, bags, ctx.padding, ctx.backend, ctx.wait = lookup
+        bounds, scales, ctx.mean = bags or (None, None, False)
         ctx.shape = weight.shape
-        ctx.save_for_backward(ids, *groups)  # torch refuses ids that were changed in place, and so do we
+        # torch refuses ids that were changed in place, and so do we.
+        ctx.save_for_backward(ids, bounds, scales, *groups)
         return output
 
     @staticmethod
     @never_compiled
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        (ids, *groups), values, backend, coalesced = (
-            ctx.saved_tensors,
-            upstream.contiguous(),
-            ctx.backend,
-            ctx.wait,
-        )
-        if (
-            values.requires_grad and torch.is_grad_enabled()
-        ):  # only torch's own operations can be differentiated
-            if ctx.pooled:
-                raise RuntimeError(
-                    "A bag's gradient cannot be differentiated again, as in torch. Use an Embedding."
-                )
-            backend, groups, coalesced = reference, [ids], True
-        rows, sums = backend.sum_groups(values, ctx.shape, ctx.padding, groups)
-        return as_gradient(rows, sums, ctx.shape, coalesced, hand_over=True), None
+        ids, bounds, scales, *groups = ctx.saved_tensors
+        upstream = upstream.contiguous() if upstream.layout is torch.strided else upstream.to_dense()
+        if passes_gate(upstream) and not (upstream.requires_grad and torch.is_grad_enabled()):
+            rows, sums = ctx.backend.sum_groups(upstream, ctx.shape, ctx.padding, groups)
+            return as_gradient(rows, sums, ctx.shape, ctx.wait, hand_over=True), None
+        ids = ids.reshape(-1)
+        if bounds is not None:
+            ids, upstream = _out_of_bags(ids, upstream, Bags(bounds, scales, ctx.mean), ctx.padding)
+        return _summed_by_torch(ids, upstream, ctx.shape, ctx.padding), None
 
 
-@never_compiled
-def gather(weight: Tensor, ids: Tensor, padding: int) -> Tensor:
-    backend, learning = backend_for(weight), weight.requires_grad and torch.is_grad_enabled()
-    wait = may_wait(weight, backend)
-    found = read(weight, backend, backend.gather, ids, padding, learning, wait)
-    return _Lookup.apply(weight, (found, ids, padding, backend, wait, False)) if learning else found[0]
+_join = _torch.apply_outside_functorch(_Lookup)
 
 
-@never_compiled
-def pool(weight: Tensor, ids: Tensor, padding: int, bags: Bags) -> Tensor | None:
-    backend, learning = backend_for(weight), weight.requires_grad and torch.is_grad_enabled()
-    wait = may_wait(weight, backend)
-    if (found := read(weight, backend, backend.pool, ids, bags, padding, learning, wait)) is None:
-        return None
-    return _Lookup.apply(weight, (found, ids, padding, backend, wait, True)) if learning else found[0]
+def _out_of_bags(ids: Tensor, upstream: Tensor, bags: Bags, padding: int) -> tuple[Tensor, Tensor]:
+    """The ids that are in a bag, and each one's share of its bag's gradient."""
+    bag = torch.repeat_interleave(bags.bounds.diff())
+    ids = ids[: len(bag)]
+    shares = (ids != padding).to(upstream.dtype)
+    if bags.scales is not None:
+        shares = shares * bags.scales[: len(bag)]
+    if bags.mean:
+        sizes = torch.bincount(bag[ids != padding], minlength=len(bags.bounds))
+        shares = shares / sizes.clamp(min=1)[bag]
+    return ids, upstream.index_select(0, bag) * shares[:, None]
+
+
+def _summed_by_torch(ids: Tensor, upstream: Tensor, shape: torch.Size, padding: int) -> Tensor:
+    """With operators that torch can batch, trace and differentiate again."""
+    values = upstream.reshape(len(ids), *shape[1:]).clone()  # torch's lazy zeros get memory
+    if _torch.is_plain(values):
+        return as_gradient(*reference.sum_duplicates(ids, values, shape[0], padding), shape)
+    is_padding = (ids == padding).view(-1, *[1] * (len(shape) - 1))
+    return values.new_zeros(shape).index_add(0, ids, values.masked_fill(is_padding, 0))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sparsewise.backends.pages import on_huge_pages
@@ -15,15 +16,33 @@ def _sparse_by_default(position: int, arguments: tuple[Any, ...], options: dict[
     return options if len(arguments) > position else {"sparse": True, **options}
 
 
-UNDER_ADAPTER = "a PEFT adapter copies its sparse=True to a computed table, which takes no sparse gradient"
+def is_set_sparse(layer: nn.Module) -> bool:
+    """What its `sparse` was set to, even if it is frozen now."""
+    return layer.__dict__["sparse"]
 
 
-def yield_to_adapter(name: str, layer: Any) -> None:
-    layer.sparse = False
-    warnings.warn(f"{name} is dense from now on: {UNDER_ADAPTER}. It trains as in dense torch.", stacklevel=2)
+def _refuse_scripting(layer: nn.Module) -> NoReturn:
+    raise TypeError(
+        f"TorchScript cannot follow sparsewise.{type(layer).__name__}. Script sparsewise.plain(model)."
+    )
 
 
-class Embedding(nn.Embedding):
+class _SparseWhileTrained(nn.Embedding):
+    """Adapters such as PEFT's freeze a layer, and copy its `sparse` to a table that takes no sparse gradient."""
+
+    __jit_unused_properties__ = ["sparse"]  # noqa: RUF012
+
+    @property  # type: ignore[override]
+    def sparse(self) -> bool:
+        weight = self._parameters.get("weight")
+        return is_set_sparse(self) and (weight is None or weight.requires_grad)
+
+    @sparse.setter
+    def sparse(self, sparse: bool) -> None:
+        self.__dict__["sparse"] = sparse
+
+
+class Embedding(_SparseWhileTrained):
     """`torch.nn.Embedding` whose gradient is sparse, with one stored row per distinct id.
 
     >>> import torch
@@ -32,6 +51,8 @@ class Embedding(nn.Embedding):
     >>> table.weight.grad._indices()
     tensor([[2, 7]])
     """
+
+    __prepare_scriptable__ = _refuse_scripting
 
     def __init__(self, num_embeddings: int, embedding_dim: int, *arguments: Any, **options: Any) -> None:
         super().__init__(
@@ -46,14 +67,26 @@ class Embedding(nn.Embedding):
     def from_pretrained(cls, embeddings: Tensor, *arguments: Any, **options: Any) -> Any:
         return super().from_pretrained(embeddings, *arguments, **_sparse_by_default(5, arguments, options))
 
-    def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Any:
-        """Only by its name can a layer tell that PEFT has wrapped and frozen it."""
-        if prefix.endswith(".base_layer") and self.sparse and not self.weight.requires_grad:
-            yield_to_adapter(prefix, self)
-        return super().named_modules(memo, prefix, remove_duplicate)
-
     def forward(self, input: Tensor) -> Tensor:
         return lookups.embedding(
+            input,
+            self.weight,
+            self.padding_idx,
+            self.max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            is_set_sparse(self),
+        )
+
+
+class SparsifiedEmbedding(_SparseWhileTrained):
+    """What `sparsify` makes of torch's layer, whose sparse gradient fails on jagged ids. Its copies are torch's."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript skips only a block of its own
+            if getattr(input, "layout", None) is torch.jagged:
+                return Embedding.forward(self, input)  # type: ignore[arg-type]
+        return F.embedding(
             input,
             self.weight,
             self.padding_idx,
@@ -63,9 +96,17 @@ class Embedding(nn.Embedding):
             self.sparse,
         )
 
+    def _get_name(self) -> str:
+        return "Embedding"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return object.__new__, (nn.Embedding,), self.__getstate__()
+
 
 class EmbeddingBag(nn.EmbeddingBag):
     """`torch.nn.EmbeddingBag` whose gradient is sparse, with one stored row per distinct id, in every mode."""
+
+    __prepare_scriptable__ = _refuse_scripting
 
     def __init__(self, num_embeddings: int, embedding_dim: int, *arguments: Any, **options: Any) -> None:
         super().__init__(

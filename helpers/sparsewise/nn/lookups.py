@@ -12,10 +12,12 @@ from torch import Tensor
 
 from sparsewise import _torch
 from sparsewise._torch import never_compiled
-from sparsewise.backends import reference
+from sparsewise.backends import backend_for, passes_gate, reference
 from sparsewise.backends.protocol import Bags
+from sparsewise.grad.ownership import may_wait
+from sparsewise.match_dense.lag import lag_of, memory_of, past_the_guard
 from sparsewise.nn import compiled, eager, flow
-from sparsewise.table.state import table_of
+from sparsewise.table.shard import shard_of
 
 _ID_DTYPES = (torch.int64, torch.int32)
 
@@ -23,7 +25,7 @@ _ID_DTYPES = (torch.int64, torch.int32)
 def _gather(weight: Tensor, ids: Tensor, padding: int) -> Tensor:
     if torch.compiler.is_compiling():
         return compiled.gather(weight, ids, padding)
-    return _summable(eager.gather(weight, ids, padding))
+    return _summable(eager.look_up(weight, ids, padding))
 
 
 def _summable(output: Tensor) -> Tensor:
@@ -52,7 +54,9 @@ def rows(parameter: Tensor, index: Tensor | slice | int | Sequence[int]) -> Tens
             f"rows() takes int64 or int32 ids or a slice, not {ids.dtype}. "
             "Use ids.long(), or mask.nonzero()[:, 0] for a mask."
         )
-    return parameter[ids] if _is_torchs(parameter) else _gather(parameter, ids, -1)
+    if not torch.compiler.is_compiling() and shard_of(parameter) is not None:
+        raise ValueError("rows() got one rank's part of a sharded table. Call its layer instead.")
+    return _gather(parameter, ids, -1) if _is_ours(parameter, ids) else parameter[ids]
 
 
 def as_ids(index: Tensor | slice | int | Sequence[int], table: Tensor) -> Tensor:
@@ -63,17 +67,15 @@ def as_ids(index: Tensor | slice | int | Sequence[int], table: Tensor) -> Tensor
     return ids if ids.numel() else ids.long()
 
 
-def _is_torchs(weight: Tensor) -> bool:
-    """Whether this lookup is left to torch: it traces, exports or transforms the model, or computed the table."""
+def _is_ours(weight: Tensor, ids: Tensor) -> bool:
+    """Any other lookup is left to torch."""
     if torch.compiler.is_compiling():
-        return _torch.is_exporting()
-    if _torch.in_functorch():
-        eager.whole(_torch.under_functorch(weight))  # the wrapper hides the table's guard
-        return True
-    return torch.jit.is_tracing() or not _torch.holds_data(weight) or _needs_dense(weight)
+        return not (_torch.is_exporting() or hasattr(weight, "device_mesh")) and ids.layout is torch.strided
+    return passes_gate(memory_of(weight), ids) and not _needs_dense(weight)
 
 
 def _needs_dense(weight: Tensor) -> bool:
+    """Whether the table was computed in a way that takes no sparse gradient."""
     return (node := weight.grad_fn) is not None and not flow.takes_sparse(node)
 
 
@@ -83,12 +85,11 @@ def _padding_row(
     """Apply `max_norm`, and return the padding row or -1. None leaves the lookup, or its refusal, to torch."""
     shape = weight.shape
     if (
-        ids.dtype not in _ID_DTYPES
-        or ids.is_nested
+        not _is_ours(weight, ids)
+        or ids.dtype not in _ID_DTYPES
         or ids.device != weight.device
         or len(shape) != 2
         or (padding_idx is not None and not -shape[0] <= padding_idx < shape[0])
-        or _is_torchs(weight)
     ):
         return None
     if max_norm is not None and ids.numel():  # CUDA cannot renormalise no rows
@@ -98,11 +99,17 @@ def _padding_row(
 
 @never_compiled
 def _renormalise(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> None:
+    if not may_wait(weight) and backend_for(memory_of(weight)).ON_DEVICE:
+        raise ValueError(
+            "max_norm waits for the device, which capturable=True forbids. Normalise the rows that the layer "
+            "returns, or leave capturable False."
+        )
     distinct = ids.long().unique()
     reference.check_ids(distinct.cpu(), len(weight))
-    if (table := table_of(weight)) is not None:
-        table.locked(table.catch_up, weight, distinct)
-    torch.embedding_renorm_(weight.detach(), distinct, max_norm, norm_type)
+    if (lag := lag_of(weight)) is not None:
+        lag.catch_up(weight, distinct)
+    torch.embedding_renorm_(past_the_guard(weight).detach(), distinct, max_norm, norm_type)
+    torch.autograd.graph.increment_version(weight)
 
 
 def sparse_embedding(
@@ -145,11 +152,14 @@ def sparse_embedding_bag(
     """`torch.nn.functional.embedding_bag`, or None for a lookup that is left to it."""
     if not sparse or scale_grad_by_freq:
         return None
+    if input.layout is torch.jagged and offsets is None and _is_flat(input, per_sample_weights):
+        input, offsets, include_last_offset = input.values(), input.offsets(), True  # type: ignore[attr-defined]
+        per_sample_weights = None if per_sample_weights is None else per_sample_weights.values()
     if (padding := _padding_row(input, weight, padding_idx, max_norm, norm_type)) is None:
         return None
     compiling = torch.compiler.is_compiling()
     bags = None if compiling else _bags(input, weight, offsets, mode, per_sample_weights, include_last_offset)
-    if bags is not None and (pooled := eager.pool(weight, input, padding, bags)) is not None:
+    if bags is not None and (pooled := eager.look_up(weight, input, padding, bags)) is not None:
         return _summable(pooled)
     # torch pools a small table of just this batch's rows, with any option.
     ids = input.reshape(-1)
@@ -166,6 +176,11 @@ def sparse_embedding_bag(
     )  # fmt: skip
 
 
+def _is_flat(jagged: Any, scales: Tensor | None) -> bool:
+    """Whether these bags, and their weights, lie end to end."""
+    return jagged.dim() == 2 and jagged.lengths() is None and (scales is None or scales.shape == jagged.shape)
+
+
 def _bags(
     ids: Tensor,
     weight: Tensor,
@@ -176,6 +191,8 @@ def _bags(
 ) -> Bags | None:
     """None for bags that no fused kernel pools."""
     if mode not in ("sum", "mean") or not (count := ids.numel()):
+        return None
+    if not passes_gate(*(each for each in (offsets, scales) if each is not None)):
         return None
     if scales is not None:
         if mode != "sum" or scales.requires_grad or (scales.shape, scales.dtype) != (ids.shape, weight.dtype):
@@ -194,22 +211,25 @@ def _torch_can_be_sparse(input: Tensor, weight: Tensor, options: dict[str, Any])
     is_bag = "mode" in options
     if options.get("scale_grad_by_freq") or options.get("mode") == "max" or (input.is_nested and not is_bag):
         return False
-    return torch.compiler.is_compiling() or not (_torch.is_vmapped(weight) or _needs_dense(weight))
+    if hasattr(weight, "device_mesh"):
+        return False
+    return torch.compiler.is_compiling() or not (_torch.is_transformed(weight) or _needs_dense(weight))
 
 
 def _either(ours: Callable[..., Tensor | None], torchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """What is left to torch gets a dense gradient where its backward pass would fail on a sparse one."""
-    names = tuple(inspect.signature(ours).parameters)
+    names = tuple(inspect.signature(ours).parameters)[2:]
 
-    def lookup(*arguments: Any, **options: Any) -> Tensor:
+    def lookup(ids: Tensor, weight: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        if not (isinstance(ids, Tensor) and isinstance(weight, Tensor)):  # as under torch.fx
+            return torchs(ids, weight, *arguments, **options)
         if torch.compiler.is_compiling():
-            output = ours(*arguments, **options)
+            output = ours(ids, weight, *arguments, **options)
         else:  # or a guarded table would be asked about each look at its shape
-            output = _torch.unguarded(ours, (), arguments, options)
+            output = _torch.unguarded(ours, (), (ids, weight, *arguments), options)
         if output is not None:
             return output
         options = {**dict(zip(names, arguments, strict=False)), **options}
-        ids, weight = options.pop("input"), options.pop("weight")
         sparse = options.pop("sparse", False) and _torch_can_be_sparse(ids, weight, options)
         return torchs(ids, weight, sparse=sparse, **options)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import defaultdict
 
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from sparsewise.nn import layers
 
 LOOKUP_LAYERS = (nn.Embedding, nn.EmbeddingBag)
-_sparsified: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_UNDER_ADAPTER = "a PEFT adapter copies its sparse=True to a computed table, which takes no sparse gradient"
 
 
 def holders(model: nn.Module) -> defaultdict[Tensor, list[nn.Module]]:
@@ -30,6 +29,10 @@ def looks_up(module: nn.Module, parameter: Tensor) -> bool:
     return isinstance(module, LOOKUP_LAYERS) and module._parameters.get("weight") is parameter
 
 
+def looks_up_sparsely(module: nn.Module, parameter: Tensor) -> bool:
+    return looks_up(module, parameter) and layers.is_set_sparse(module)
+
+
 def split_parameters(model: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
     """`(sparse, dense)`: the weights that only sparse lookup layers hold, and all other parameters.
 
@@ -40,7 +43,7 @@ def split_parameters(model: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
     sparse: list[Tensor] = []
     dense: list[Tensor] = []
     for parameter, modules in holders(model).items():
-        is_sparse = all(looks_up(module, parameter) and module.sparse for module in modules)
+        is_sparse = all(looks_up_sparsely(module, parameter) for module in modules)
         (sparse if is_sparse else dense).append(parameter)
     return sparse, dense
 
@@ -61,11 +64,10 @@ def sparsify(model: nn.Module) -> Sparsified:
     (['words'], {'tags': "torch has no sparse gradient for mode='max'; sparsewise.EmbeddingBag has"})
     """
     held, changed, adapted = holders(model), Sparsified(), _under_adapters(model)
-    _sparsified[id(model)] = model
     for name, layer in model.named_modules():
-        if layer in adapted.values():
-            layer.sparse, changed.skipped[name] = False, layers.UNDER_ADAPTER
-        elif isinstance(layer, LOOKUP_LAYERS) and not layer.sparse:
+        if layer in adapted:
+            layer.sparse, changed.skipped[name] = False, _UNDER_ADAPTER
+        elif isinstance(layer, LOOKUP_LAYERS) and not layers.is_set_sparse(layer):
             weight = layer._parameters.get("weight")
             if weight is None:
                 changed.skipped[name] = "its weight is computed from other parameters"
@@ -74,24 +76,14 @@ def sparsify(model: nn.Module) -> Sparsified:
             else:
                 layer.sparse = True
                 changed.append(name)
+        if type(layer) is nn.Embedding and layer.sparse:
+            layer.__class__ = layers.SparsifiedEmbedding
     return changed
 
 
-def _under_adapters(model: nn.Module) -> dict[str, nn.Module]:
-    return {
-        name: layer
-        for name, module in model.named_modules()
-        if hasattr(type(module), "get_base_layer")
-        and isinstance(layer := module.get_base_layer(), nn.Embedding)
-    }
-
-
-def notice_adapters() -> None:
-    """PEFT wraps torch's layer without calling it, so look again when an optimizer is built for the adapters."""
-    for model in list(_sparsified.values()):
-        for name, layer in _under_adapters(model).items():
-            if layer.sparse:
-                layers.yield_to_adapter(name, layer)
+def _under_adapters(model: nn.Module) -> list[nn.Module]:
+    wrapped = [each.get_base_layer() for each in model.modules() if hasattr(type(each), "get_base_layer")]
+    return [layer for layer in wrapped if isinstance(layer, nn.Embedding)]
 
 
 def _obstacle(module: nn.Module, weight: Tensor) -> str | None:

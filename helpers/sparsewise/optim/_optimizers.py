@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from sparsewise.optim import rules
-from sparsewise.optim.base import SparseOptimizer
+from sparsewise.optim.methods import SparseOptimizer
 
 Moments = Literal["full", "touched", "rowwise"]
 
@@ -21,7 +21,10 @@ def _arguments(scope: dict[str, Any]) -> dict[str, Any]:
 
 
 class SGD(SparseOptimizer):
-    """`torch.optim.SGD` for sparse and dense gradients. Momentum and weight decay cost only the batch's rows."""
+    """`torch.optim.SGD` for sparse and dense gradients. Momentum and weight decay cost only the batch's rows.
+
+    `moments`, `max_grad_norm`, `offload` and `capturable` are explained by `help(sparsewise.Adam)`.
+    """
 
     rule = rules.SGDRule()
 
@@ -47,7 +50,10 @@ class SGD(SparseOptimizer):
 
 
 class Adagrad(SparseOptimizer):
-    """`torch.optim.Adagrad` for sparse and dense gradients; `moments="rowwise"` is row-wise Adagrad."""
+    """`torch.optim.Adagrad` for sparse and dense gradients; `moments="rowwise"` is row-wise Adagrad.
+
+    `moments`, `max_grad_norm`, `offload` and `capturable` are explained by `help(sparsewise.Adam)`.
+    """
 
     rule = rules.AdagradRule()
 
@@ -73,7 +79,10 @@ class Adagrad(SparseOptimizer):
 
 
 class RMSprop(SparseOptimizer):
-    """`torch.optim.RMSprop` for sparse and dense gradients."""
+    """`torch.optim.RMSprop` for sparse and dense gradients.
+
+    `moments`, `max_grad_norm` and `offload` are explained by `help(sparsewise.Adam)`.
+    """
 
     rule = rules.RMSpropRule()
 
@@ -99,7 +108,22 @@ class RMSprop(SparseOptimizer):
 
 
 class Adam(SparseOptimizer):
-    """`torch.optim.Adam` for sparse and dense gradients. Rows outside the batch stay as they are.
+    """Adam for a model that has both sparse and dense gradients.
+
+    A dense gradient gets torch's own update. A sparse one updates only the rows that it holds, so the others get
+    no momentum and no weight decay. Call `match_dense(model)` to train as dense Adam would.
+
+    It takes the arguments of `torch.optim.Adam`, and:
+
+    Args:
+        moments: How a table's moments are stored. "full" keeps two copies of the table. "touched" keeps them only
+            for rows that have had a gradient, with the same result. "rowwise" shares one second moment in a row.
+        max_grad_norm: Clip the joint norm of all gradients inside `step`, after GradScaler has unscaled them.
+        offload: Keep a GPU table's moments in host memory.
+        first_moment: With "rowwise" and beta1 = 0 no first moment is kept. Pass True to keep it anyway, for a
+            scheduler that raises beta1 later.
+        capturable: As in torch, the step never waits for the device, so a CUDA graph can hold it. A bad id is then
+            a device assert.
 
     >>> import torch
     >>> model = torch.nn.Sequential(torch.nn.Embedding(4, 2, sparse=True), torch.nn.Linear(2, 1))
@@ -137,7 +161,10 @@ class Adam(SparseOptimizer):
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW` for sparse and dense gradients. Weight decay reaches all rows only with `match_dense`."""
+    """`torch.optim.AdamW` for sparse and dense gradients. Weight decay reaches all rows only with `match_dense`.
+
+    `moments`, `max_grad_norm`, `offload` and `first_moment` are explained by `help(sparsewise.Adam)`.
+    """
 
     def __init__(
         self,

@@ -3,20 +3,61 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparsewise.backends.backlog import Backlog
 from sparsewise.backends.formula import arithmetic_dtype
-from sparsewise.optim import options
+from sparsewise.optim import missed_steps, options
 from sparsewise.optim.rules import Group, Rule
-from sparsewise.table import moments as storage
-from sparsewise.table.moments import State
+from sparsewise.table.moments import IMPORTED, Full, State, moments_of
+from sparsewise.table.shard import Shard, shard_of, whole_shape
 from sparsewise.table.state import Table
 
-FORMAT = 2
+FORMAT = 3
+
+
+class Loaded(NamedTuple):
+    """A checkpoint that has passed every check. Its tensors are adopted, not copied."""
+
+    groups: list[Group]
+    states: dict[Tensor, State]
+    masks: dict[Tensor, Tensor] | None  # None if the checkpoint has no say in which rows train
+    missed_steps: dict[Tensor, missed_steps.Record]
+    matches_dense: bool
+
+
+def write(saved: dict[str, Any], entries: list[tuple[Tensor, Table, Group]], matched: bool) -> dict[str, Any]:
+    """Completes what torch's `state_dict` gave."""
+    states, masks, names = {}, {}, {}
+    for index, (parameter, table, _) in enumerate(entries):
+        moments = moments_of(parameter, saved["state"].get(index, {}), table.keys)
+        if state := moments.for_saving():
+            states[index] = _spread(moments, shard) if (shard := shard_of(parameter)) else state
+        if table.chosen is not None:
+            masks[index] = table.chosen
+        if sizes := _tables_in(parameter):
+            names[index] = sizes
+    header = {
+        "format": FORMAT,
+        "shapes": [list(whole_shape(parameter)) for parameter, _, _ in entries],
+        "match_dense": matched,
+        "train_rows": masks,
+        "collections": names,
+    }
+    return saved | {"state": states, "sparsewise": header}
+
+
+def _spread(moments: Full, shard: Shard) -> State:
+    """With an entry for each row of the whole table, so that any number of ranks can load it."""
+    state = moments.for_saving()
+    slots = state.pop("slots", slice(None))
+    return state | {key: shard.to_checkpoint(state[key][slots]) for key in moments.moments()}
+
+
+def _tables_in(parameter: Tensor) -> list[list[Any]]:
+    return [[name, size] for name, size in vars(parameter).get("table_sizes", {}).items()]
 
 
 def header_of(saved: Any, *keys: str) -> dict[str, Any]:
@@ -36,7 +77,7 @@ def header_of(saved: Any, *keys: str) -> dict[str, Any]:
 
 
 def shapes_of(groups: list[Group]) -> list[list[int]]:
-    return [list(parameter.size()) for group in groups for parameter in group["params"]]
+    return [list(whole_shape(parameter)) for group in groups for parameter in group["params"]]
 
 
 def check_shapes(saved: list[list[int]], groups: list[Group]) -> None:
@@ -58,8 +99,8 @@ def _wrong_shape(index: int, shape: Any, problem: str) -> ValueError:
     )
 
 
-def read(saved: dict[str, Any], groups: list[Group], rule: Rule) -> tuple[list[Group], dict[Tensor, State]]:
-    """The checked options and states of a checkpoint, ours or torch's. Tensors are adopted, not copied."""
+def read(saved: dict[str, Any], groups: list[Group], rule: Rule) -> Loaded:
+    """Check a checkpoint, ours or torch's."""
     header = header_of(saved, "state", "param_groups")
     theirs, ours = ([len(group["params"]) for group in each] for each in (saved["param_groups"], groups))
     if theirs != ours:
@@ -69,17 +110,44 @@ def read(saved: dict[str, Any], groups: list[Group], rule: Rule) -> tuple[list[G
         )
     if header:
         check_shapes(header["shapes"], groups)
-    loaded, states, index = [], {}, 0
+    loaded, states, parameters = [], {}, list[Tensor]()
     for saved_group, group in zip(saved["param_groups"], groups, strict=True):
-        loaded.append(_read_group(saved_group, group, rule, from_torch=not header))
-        for key, parameter in zip(saved_group["params"], group["params"], strict=True):
-            state = {key: value for key, value in saved["state"].get(key, {}).items() if value is not None}
-            if state and not header:
-                state[storage.IMPORTED] = torch.tensor(True)
-            if state:
-                states[parameter] = _read_state(state, parameter, loaded[-1], rule, index)
-            index += 1
-    return loaded, states
+        from_torch = "moments" not in saved_group
+        loaded.append(_read_group(saved_group, group, rule, from_torch))
+        for name, parameter in zip(saved_group["params"], group["params"], strict=True):
+            held = dict(saved["state"].get(name, {}))
+            if state := {key: value for key, value in held.items() if value is not None}:
+                _check_keys(state, loaded[-1], rule, len(parameters), from_torch)
+                states[parameter] = _read_state(
+                    state, parameter, loaded[-1], rule, len(parameters), from_torch
+                )
+            parameters.append(parameter)
+    _check_collections(header.get("collections", {}), parameters)
+    records = {
+        parameters[index]: missed_steps.read(
+            record, parameters[index], states.get(parameters[index], {}), index
+        )
+        for index, record in header.get("missed_steps", {}).items()
+    }
+    return Loaded(loaded, states, _read_masks(header, parameters), records, header.get("match_dense", False))
+
+
+def _check_collections(saved: dict[int, list[list[Any]]], parameters: list[Tensor]) -> None:
+    for index, theirs in saved.items():
+        if (ours := _tables_in(parameters[index])) and ours != theirs:
+            raise ValueError(
+                f"The checkpoint holds moments for the tables {dict(theirs)}, but the collection has {dict(ours)}. "
+                "Build it with the checkpoint's names and sizes, in that order."
+            )
+
+
+def _read_masks(header: dict[str, Any], parameters: list[Tensor]) -> dict[Tensor, Tensor] | None:
+    if "train_rows" not in header:
+        return None
+    masks = {parameters[index]: mask for index, mask in header["train_rows"].items()}
+    if any((mask.shape, mask.dtype) != (whole_shape(each)[:1], torch.bool) for each, mask in masks.items()):
+        raise ValueError("The checkpoint's mask of trainable rows is damaged. Load another checkpoint.")
+    return masks
 
 
 def _read_group(saved: Group, group: Group, rule: Rule, from_torch: bool) -> Group:
@@ -88,17 +156,13 @@ def _read_group(saved: Group, group: Group, rule: Rule, from_torch: bool) -> Gro
             f"The checkpoint has no option {missing[0]!r}, so it is not from {rule.name}. "
             "Load it into the optimizer class that saved it."
         )
-    saved = copy.deepcopy(saved)
+    saved = copy.deepcopy(dict(saved))
     if from_torch:
         saved.pop("capturable", None)  # how torch ran, not what it computed
-        if (
-            "betas" in saved and "amsgrad" not in saved
-        ):  # SparseAdam, which never applied its groups' weight_decay
-            saved.pop("weight_decay", None)
+        if "betas" in saved and "amsgrad" not in saved:
+            saved.pop("weight_decay", None)  # SparseAdam never applied it
     merged = {**group, **saved, "params": group["params"]}
-    merged.update(
-        {name: True for name in ("capturable", "offload") if group.get(name)}
-    )  # they suit this machine
+    merged |= {name: True for name in ("capturable", "offload") if group.get(name)}  # they suit this machine
     if isinstance(group["lr"], Tensor) and merged.get("capturable"):
         merged["lr"] = torch.as_tensor(merged["lr"]).to(group["lr"])
     if from_torch and "first_moment" in group:
@@ -107,8 +171,11 @@ def _read_group(saved: Group, group: Group, rule: Rule, from_torch: bool) -> Gro
     return merged
 
 
-def _read_state(state: dict[str, Any], parameter: Tensor, group: Group, rule: Rule, index: int) -> State:
-    if unknown := sorted(state.keys() - {"step", "slots", storage.IMPORTED, *rule.keys.values()}):
+def _check_keys(state: State, group: Group, rule: Rule, index: int, from_torch: bool) -> None:
+    known = {"step", "slots", IMPORTED, *rule.keys.values()}
+    if from_torch and (
+        unknown := [key for key in state if key not in known and isinstance(state[key], Tensor)]
+    ):
         raise ValueError(
             f"The checkpoint holds {unknown[0]!r}, which {rule.name} does not keep. "
             "Load it into the optimizer class that saved it."
@@ -116,64 +183,36 @@ def _read_state(state: dict[str, Any], parameter: Tensor, group: Group, rule: Ru
     # A momentum buffer may have been turned on since the last step, and starts from zero anyway.
     optional = {"momentum_buffer"} if group.get("first_moment", True) else {"momentum_buffer", "exp_avg"}
     needed = {rule.keys[role] for role in rule.roles(group)} - optional
-    if needed and (missing := sorted({"step", *needed} - state.keys())):
+    if needed and state.keys() & known and (missing := sorted({"step", *needed} - state.keys())):
         raise ValueError(
             f"Parameter {index}'s state in the checkpoint lacks {missing[0]!r}, and its next step would be far too "
             "large. Load a whole checkpoint, or delete that parameter's state to start it afresh."
         )
-    if problem := storage.mismatch(parameter.shape, state, rule.keys):
-        raise _wrong_shape(index, parameter.shape, problem)
-    moments = storage.moments_in(state, rule.keys)
+
+
+def _read_state(
+    state: State, parameter: Tensor, group: Group, rule: Rule, index: int, from_torch: bool
+) -> State:
+    moments = moments_of(parameter, state, rule.keys)
+    if problem := moments.mismatch(whole_shape(parameter)):
+        raise _wrong_shape(index, whole_shape(parameter), f"its {problem}")
+    if (shard := shard_of(parameter)) is not None:
+        slots = state.pop("slots", None)
+        for key, moment in moments.moments().items():
+            state[key] = shard.from_checkpoint(moment if slots is None else moment[slots])
     by_rows = getattr(state.get("step"), "dtype", None) == torch.float64  # torch counts in float32
-    device = "cpu" if group.get("offload") and (by_rows or storage.IMPORTED in state) else parameter.device
-    for key, moment in moments.items():
+    if "slots" not in state and (from_torch or (shard and group["moments"] == "touched")):
+        state[IMPORTED] = torch.tensor(True)
+    device = "cpu" if group.get("offload") and (by_rows or IMPORTED in state) else parameter.device
+    for key, moment in moments.moments().items():
         # torch would cast to the parameter's dtype, and so destroy a 16-bit table's float32 moments.
         keeps_dtype = moment.dtype in (arithmetic_dtype(parameter.dtype), parameter.dtype.to_real())
         dense = moment.to_dense() if moment.is_sparse else moment
         state[key] = dense.to(device, moment.dtype if keeps_dtype else parameter.dtype)
     if "slots" in state:
-        slots = state["slots"] = state["slots"].to(parameter.device, torch.int32).contiguous()
-        places = min(map(len, moments.values()), default=0)
-        if len(slots) and not 0 <= slots.min() <= slots.max() < places:
-            raise ValueError(
-                f"Parameter {index}'s row map in the checkpoint points outside its moments. If training went on "
-                "after state_dict() was called, save or deep-copy it first."
-            )
+        state["slots"] = state["slots"].to(parameter.device, torch.int32)
     if "step" in state:
         step = state["step"]
         step = step if isinstance(step, Tensor) else torch.tensor(float(step), device="cpu")
         state["step"] = step.to("cpu", copy=not step.is_shared())  # workers go on sharing their count
     return state
-
-
-def missed_steps(table: Table) -> dict[str, Any] | None:
-    """Showing the table first means that no later step can change the rows that are saved."""
-    table.show()
-    if table.backlog is None or table.aside is None:
-        return None
-    last, history, clock = table.backlog
-    now, first_open = clock.tolist()
-    saved = {"weight": table.aside, "last": last, "history": history, "now": now, "first_open": first_open}
-    return {**saved, "moves_unseen_rows": table.moves_unseen_rows}
-
-
-def read_table(table: Table, parameter: Tensor, header: dict[str, Any], index: int) -> None:
-    """Fill a new table from the checkpoint's header."""
-    if (trainable := header.get("train_rows", {}).get(index)) is not None:
-        if (trainable.shape, trainable.dtype) != (parameter.shape[:1], torch.bool):
-            raise ValueError("The checkpoint's mask of trainable rows is damaged. Load another checkpoint.")
-        table.trainable = trainable.to(parameter.device)
-    if (saved := header.get("missed_steps", {}).get(index)) is not None:
-        history = saved["history"].to("cpu", torch.float64, copy=True).contiguous()
-        clock = torch.tensor([saved["now"], saved["first_open"]], device="cpu")
-        backlog = Backlog(saved["last"].to("cpu", copy=True).contiguous(), history, clock)
-        if not (
-            saved["weight"].shape == parameter.shape
-            and "step" in table.state
-            and backlog.is_sound(len(parameter))
-        ):
-            raise ValueError("The checkpoint's record of missed steps is damaged. Load another checkpoint.")
-        table.backlog, table.aside, table.shown = backlog, saved["weight"], True
-        table.moves_unseen_rows = saved["moves_unseen_rows"]
-        if saved["weight"].data_ptr() == parameter.data_ptr():  # format 1, pickled with the lagging parameter
-            table.set_aside(parameter.data, parameter.data.clone())

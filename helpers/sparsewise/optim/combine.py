@@ -4,18 +4,54 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections import ChainMap, Counter
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from sparsewise import _torch
-from sparsewise.backends.atomic import before_ctrl_c
+from sparsewise.backends.atomic import uninterrupted
 from sparsewise.grad.ownership import Owner
-from sparsewise.optim import checkpoint, dcp
+from sparsewise.optim import checkpoint, dcp, scaling
 from sparsewise.optim.rules import Group
+
+
+class _States(MutableMapping[Tensor, Any]):
+    """The parts' states as one. Each edit goes to the part that holds the parameter."""
+
+    def __init__(self, optimizers: tuple[Optimizer, ...]) -> None:
+        self.optimizers = optimizers
+
+    def _state_with(self, parameter: Tensor) -> MutableMapping[Tensor, Any]:
+        for optimizer in self.optimizers:
+            held = (each for group in optimizer.param_groups for each in group["params"])
+            if parameter in optimizer.state or any(each is parameter for each in held):
+                return optimizer.state
+        raise KeyError(parameter)
+
+    def __getitem__(self, parameter: Tensor) -> Any:
+        return self._state_with(parameter)[parameter]
+
+    def __setitem__(self, parameter: Tensor, state: Any) -> None:
+        self._state_with(parameter)[parameter] = state
+
+    def __delitem__(self, parameter: Tensor) -> None:
+        del self._state_with(parameter)[parameter]
+
+    def __contains__(self, parameter: Any) -> bool:
+        return any(parameter in optimizer.state for optimizer in self.optimizers)
+
+    def get(self, parameter: Tensor, default: Any = None) -> Any:
+        return self[parameter] if parameter in self else default  # noqa: SIM401  # indexing makes an entry
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (parameter for optimizer in self.optimizers for parameter in optimizer.state)
+
+    def __len__(self) -> int:
+        return sum(len(optimizer.state) for optimizer in self.optimizers)
 
 
 class Combined(Optimizer):
@@ -41,13 +77,22 @@ class Combined(Optimizer):
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     @property  # type: ignore[override]
-    def state(self) -> ChainMap[torch.Tensor, Any]:
-        return ChainMap(*(dict(optimizer.state) for optimizer in self.optimizers))
+    def state(self) -> _States:
+        return _States(self.optimizers)
 
     @state.setter
     def state(self, state: Any) -> None:
-        for optimizer in self.optimizers:
-            optimizer.state.update({parameter: state[parameter] for parameter in optimizer.state})
+        given = dict(state)
+        self.state.clear()
+        self.state.update(given)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Only where a part must not wait, because Lightning then refuses to clip."""
+        scaling.check_for_scaler(self.param_groups)
+        return any(group.get("capturable") for group in self.param_groups) and all(
+            getattr(optimizer, "_step_supports_amp_scaling", False) for optimizer in self.optimizers
+        )
 
     def _own(self) -> None:
         self._owners = Owner.of(parameter for group in self.param_groups for parameter in group["params"])
@@ -69,18 +114,28 @@ class Combined(Optimizer):
             raise TypeError(f"{type(searching[0]).__name__} needs a closure. Call step(closure).")
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        before_ctrl_c(
-            lambda: [optimizer.step() for optimizer in self.optimizers if optimizer not in searching]
-        )
+        self._step([optimizer for optimizer in self.optimizers if optimizer not in searching])
         for optimizer in searching:
             optimizer.step(closure)
         return loss
+
+    @uninterrupted
+    def _step(self, optimizers: list[Optimizer]) -> None:
+        verdict = {name: vars(self)[name] for name in ("grad_scale", "found_inf") if name in vars(self)}
+        for optimizer in optimizers:
+            vars(optimizer).update(verdict)  # as GradScaler gave it to this one
+            try:
+                optimizer.step()
+            finally:
+                for name in verdict:
+                    del vars(optimizer)[name]
 
     def state_dict(self) -> dict[str, Any]:
         for pre_hook in _torch.checkpoint_hooks(self, "state_dict_pre"):
             pre_hook(self)
         parts = [optimizer.state_dict() for optimizer in self.optimizers]
-        saved = dcp.joined(parts) if dcp.is_calling() else self._with_header(parts)
+        saved: dict[str, Any] = self._with_header(parts)
+        saved = dcp.Carrier(saved, dcp.joined(parts), hidden=list(saved))
         for post_hook in _torch.checkpoint_hooks(self, "state_dict_post"):
             saved = post_hook(self, saved) or saved
         return saved
@@ -90,13 +145,10 @@ class Combined(Optimizer):
         return {"optimizers": parts, "sparsewise": header}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if len(state_dict.get("param_groups", ())) == len(self.param_groups):  # in torch's layout
+            state_dict = self._with_header(dcp.divided(state_dict, self.optimizers))
         for pre_hook in _torch.checkpoint_hooks(self, "load_state_dict_pre"):
             state_dict = pre_hook(self, dict(state_dict)) or state_dict
-        if (
-            len(state_dict.get("param_groups", ())) == len(self.param_groups)
-            and "sparsewise" not in state_dict
-        ):
-            state_dict = self._with_header(dcp.divided(state_dict, self.optimizers))
         header = checkpoint.header_of(state_dict, "optimizers", "sparsewise")
         if len(state_dict["optimizers"]) != len(self.optimizers):
             raise ValueError(

@@ -16,19 +16,23 @@ from sparsewise.backends.formula import Formula
 from sparsewise.table.moments import Keys, State
 
 Group = dict[str, Any]
+_FUSED = {"fused": True, "foreach": None, "on_device": True}  # these kernels take GradScaler's verdict
 
 
 class Rule(ABC):
     name: ClassVar[str]
     keys: ClassVar[Keys]
     options: ClassVar[tuple[str, ...]]  # a checkpoint without these is another optimizer's
-    optional: ClassVar[tuple[str, ...]] = (
-        "offload",
-    )  # the options that torch's namesake lacks, since format 2
+    optional: ClassVar[tuple[str, ...]] = ("offload",)  # a group has these only once they are set
 
     @abstractmethod
     def roles(self, group: Group) -> list[str]:
         """The moments that these options need."""
+
+    def kept_roles(self, group: Group, storage: str) -> list[str]:
+        """Those that a table keeps, given how it stores them."""
+        drops_mean = storage == "rowwise" and not group.get("first_moment", True)
+        return [role for role in self.roles(group) if not (drops_mean and role == "mean")]
 
     @abstractmethod
     def formula(self, group: Group, state: State) -> Formula:
@@ -39,6 +43,10 @@ class Rule(ABC):
         self, group: Group, weights: list[Tensor], gradients: list[Any], states: list[State]
     ) -> None:
         """Call torch's update."""
+
+    def without_waiting(self, group: Group, is_scaled: bool) -> Group | None:
+        """The options with which torch's update never waits for the device. None leaves it to our kernels."""
+        return None
 
     def check_catch_up(self, group: Group) -> None:
         raise ValueError(
@@ -75,7 +83,8 @@ class SGDRule(Rule):
         if not momentum:
             return Formula(group["lr"], **_common(group))
         # The step that creates the buffer is not dampened: the first, or the one at which momentum is turned on.
-        dampening = 0.0 if "step" in state and "momentum_buffer" not in state else group["dampening"]
+        is_turned_on = state.get("step") is not None and state.get("momentum_buffer") is None
+        dampening = 0.0 if is_turned_on else group["dampening"]
         return Formula(
             group["lr"],
             mean_keep=momentum,
@@ -90,10 +99,15 @@ class SGDRule(Rule):
         self, group: Group, weights: list[Tensor], gradients: list[Any], states: list[State]
     ) -> None:
         buffers = [state.get("momentum_buffer") for state in states]
-        sgd(weights, gradients, buffers, **_chosen(group, "fused", "momentum", "dampening", "nesterov"))
+        options = _chosen(group, "fused", "momentum", "dampening", "nesterov")
+        sgd(weights, gradients, buffers, found_inf=group.get("found_inf"), **options)
         for state, buffer in zip(states, buffers, strict=True):
             if buffer is not None:
                 state["momentum_buffer"] = buffer
+
+    def without_waiting(self, group: Group, is_scaled: bool) -> Group | None:
+        """The buffers start as zeros, so that a first step can be skipped. Dampening would tell the difference."""
+        return None if group["dampening"] else _FUSED
 
     def check_catch_up(self, group: Group) -> None:
         """Every option is linear in the weight and the buffer."""
@@ -150,9 +164,12 @@ class RMSpropRule(Rule):
             states, "square_avg", "grad_avg", "momentum_buffer", "step"
         )
         options = _chosen(group, "alpha", "eps", "momentum", "centered")
-        rmsprop(
-            weights, gradients, squares, means, buffers, steps, has_complex=_any_complex(weights), **options
-        )
+        options.update(has_complex=_any_complex(weights), capturable=group.get("on_device", False))
+        rmsprop(weights, gradients, squares, means, buffers, steps, **options)
+
+    def without_waiting(self, group: Group, is_scaled: bool) -> Group | None:
+        all_on_a_gpu = all(parameter.is_cuda for parameter in group["params"])
+        return {"foreach": True, "on_device": True} if all_on_a_gpu and not is_scaled else None
 
 
 class AdamRule(Rule):
@@ -189,6 +206,9 @@ class AdamRule(Rule):
         options.update(beta1=group["betas"][0], beta2=group["betas"][1], has_complex=_any_complex(weights))
         options["found_inf"] = group.get("found_inf")
         adam(weights, gradients, means, squares, peaks if group["amsgrad"] else [], steps, **options)
+
+    def without_waiting(self, group: Group, is_scaled: bool) -> Group | None:
+        return _FUSED
 
     def check_catch_up(self, group: Group) -> None:
         beta1, beta2 = map(float, group["betas"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 
@@ -26,3 +27,8 @@ class Shard(Protocol):
 
 def shard_of(parameter: Tensor) -> Shard | None:
     return vars(parameter).get("shard")
+
+
+def whole_shape(parameter: Tensor) -> torch.Size:
+    shape, shard = parameter.size(), shard_of(parameter)  # a lazy parameter has no `shape`
+    return shape if shard is None else torch.Size([shard.row_count, *shape[1:]])

@@ -1,0 +1,109 @@
+"""A step that leaves rows behind, for as long as nothing can see them unguarded."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from typing import Any
+
+from torch import Tensor, nn
+
+from sparsewise import _torch
+from sparsewise.backends import is_capturing
+from sparsewise.backends.backlog import Backlog
+from sparsewise.backends.formula import Formula
+from sparsewise.backends.protocol import Arrays, Backend
+from sparsewise.grad.ownership import owner_of
+from sparsewise.match_dense.guard import FLUSHES_BEFORE_WARNING, guard
+from sparsewise.match_dense.lag import Lag, lag_of, up_to_date
+from sparsewise.table.state import Table
+
+
+def match(parameter: Tensor, table: Table) -> Lag:
+    """Guard the parameter. A Lag outlives its optimizer, so that earlier views of the table stay guarded."""
+    lag = table.lag = lag_of(parameter) or table.lag or Lag()
+    if lag.table() is not table:
+        lag.forget()
+        lag.table = weakref.ref(table)
+    if lag_of(parameter) is None and (owner := owner_of(parameter)) is not None:
+        owner.let_go()
+        guard(parameter, lag)
+        owner.connect()
+    return lag
+
+
+def step(
+    parameter: Tensor,
+    table: Table,
+    backend: Backend,
+    rows: Tensor,
+    values: Tensor,
+    formula: Formula,
+    skip: Tensor | None,
+) -> None:
+    lag, tensors = match(parameter, table), table.moments.tensors().values()
+    with lag.lock:
+        if lag.arrays is None:
+            backlog = Backlog.empty(len(parameter), table.state["step"].device, table.trainable)
+            for tensor in tensors:
+                up_to_date(tensor)  # another optimizer may have left it lagging
+                guard(tensor, lag)
+            lag.backend, lag.arrays = backend, table.arrays(parameter)._replace(backlog=backlog)
+        elif lag.flushes_in_a_row < FLUSHES_BEFORE_WARNING:
+            lag.flushes_in_a_row = 0
+        if is_capturing(parameter):
+            lag.keep_for_graph(lag.arrays)
+        backend.step(lag.arrays, rows, values, formula, skip)
+        lag.twins.clear()
+        if _is_exposed(lag, lag.arrays, [parameter, *tensors]):
+            _keep_current(lag, parameter)
+
+
+def _is_exposed(lag: Lag, arrays: Arrays, tensors: list[Tensor]) -> bool:
+    """Whether anything could read the lagging memory with no guard in its way."""
+    views = list(lag.views.values()) if lag.views else []
+    for tensor in tensors:
+        if lag_of(tensor) is not lag or (tensor.is_cpu and tensor.is_shared()):
+            return True
+        if others := _torch.count_aliases(tensor) - 1:  # one is the lag's own
+            storage = _torch.address_of_storage(tensor)
+            guarded = [each for each in views if each is not tensor and lag_of(each) is lag]
+            if others > sum(_torch.address_of_storage(each) == storage for each in guarded):
+                return True
+    held_natively = any(map(_torch.is_held_natively, tensors + views))
+    return held_natively or any(each is not arrays for each in lag.in_graphs)
+
+
+def _keep_current(lag: Lag, parameter: Tensor) -> None:
+    lag.flush()
+    lag.flushes_in_a_row += 1
+    if lag.flushes_in_a_row == FLUSHES_BEFORE_WARNING:
+        warnings.warn(
+            f"Under match_dense, something else can see the memory of a table of shape {tuple(parameter.shape)} "
+            "or of its moments: a tensor or view from before match_dense, a NumPy array, another process, "
+            "TorchScript, stock DDP or an earlier CUDA graph. The result is right, but each step now costs a pass "
+            "over the table. Delete that, or give it a clone.",
+            stacklevel=2,
+        )
+
+
+def flush_before_scripting(layer: nn.Module) -> None:
+    if not hasattr(type(layer), "__prepare_scriptable__"):
+        vars(layer)["__prepare_scriptable__"] = _FlushBeforeScripting(layer)
+
+
+class _FlushBeforeScripting:
+    """`torch.jit.script` and `save` read a weight with no operator, but first call this attribute of its layer."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer = weakref.ref(layer)
+
+    def __call__(self) -> Any:
+        layer: Any = self.layer()
+        if (lag := lag_of(layer.weight)) is not None:
+            lag.flush()
+        return layer
+
+    def __reduce__(self) -> Any:
+        """A copy gets the layer's own `to`, which does nothing here. So its pickle does not name this library."""
+        return getattr, (self.layer(), "to")

@@ -1,0 +1,51 @@
+"""Formats 1 and 2 saved a `match_dense` table's moments as they lagged. Loading brings them up to date."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsewise.backends import backend_for
+from sparsewise.backends.backlog import Backlog
+from sparsewise.backends.protocol import in_chunks
+from sparsewise.match_dense.lag import up_to_date
+from sparsewise.table.moments import Keys, State, moments_of
+from sparsewise.table.state import Table
+
+
+class Record(NamedTuple):
+    weight: Tensor  # with its rows lagging
+    backlog: Backlog
+    moves_unseen_rows: bool
+    seed: int
+
+
+def read(saved: dict[str, Any], parameter: Tensor, state: State, index: int) -> Record:
+    history = saved["history"].to("cpu", torch.float64, copy=True).contiguous()
+    clock = torch.tensor([saved["now"], saved["first_open"]], device="cpu")
+    backlog = Backlog(saved["last"].to("cpu", copy=True).contiguous(), history, clock)
+    if not (
+        saved["weight"].shape == parameter.shape and "step" in state and backlog.is_sound(len(parameter))
+    ):
+        raise ValueError("The checkpoint's record of missed steps is damaged. Load another checkpoint.")
+    return Record(saved["weight"], backlog, saved["moves_unseen_rows"], seed=index + 1)
+
+
+def make_up(parameter: Tensor, state: State, record: Record, keys: Keys) -> None:
+    """On copies, because the checkpoint may be loaded again."""
+    weight = record.weight.detach().to("cpu", copy=True).contiguous()
+    is_lagging_too = torch.equal(weight, up_to_date(parameter).to(weight))  # as in a pickle of format 1
+    state.update({key: each.to("cpu", copy=True) for key, each in state.items() if isinstance(each, Tensor)})
+    table, moments, backend = Table(keys, record.seed), moments_of(weight, state, keys), backend_for(weight)
+    table.follow(state)
+    table.set_up(weight, moments, [role for role in keys if keys[role] in state], backend, offload=False)
+    rows = torch.arange(len(weight), device="cpu")
+    if record.moves_unseen_rows:
+        table.reserve(rows)
+    arrays = table.arrays(weight)._replace(backlog=record.backlog)
+    for chunk in in_chunks(rows, weight):
+        backend.catch_up(arrays, chunk)
+    if is_lagging_too:
+        up_to_date(parameter).detach().copy_(weight)
