@@ -1,6 +1,4 @@
-"""PEFT's adapters on a token table, against the same model on dense torch."""
-
-import contextlib
+"""PEFT's adapters on a token table, and new tokens, against the same model on dense torch."""
 
 import pytest
 import torch
@@ -47,21 +45,19 @@ def trained(model, home):
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
 @pytest.mark.parametrize("how", ["sparsify first", "sparsify last", "sparsify twice", "our layer"])
-def test_an_adapted_table_trains_as_on_dense_torch_and_says_why_it_is_dense(adapter, how):
+@pytest.mark.parametrize("home", [sw, torch.optim], ids=["our optimizer", "torch's"])
+def test_an_adapted_table_trains_as_on_dense_torch(adapter, how, home):
     model, config = bert(), ADAPTERS[adapter]
     if how == "our layer":
         weight = model.get_input_embeddings().weight
         model.set_input_embeddings(sw.Embedding.from_pretrained(weight, freeze=False, padding_idx=0))
     elif how != "sparsify last":
         assert "embeddings.word_embeddings" in sw.sparsify(model)
-    reported = how in ("sparsify last", "sparsify twice")
-    with contextlib.nullcontext() if reported else pytest.warns(UserWarning, match="word_embeddings.*PEFT"):
-        model = adapted(model, config())
-        if reported:
-            ((name, reason),) = sw.sparsify(model).skipped.items()
-            assert "word_embeddings" in name and "PEFT" in reason
-        trained(model, sw)
-    assert_same_weights(model, trained(adapted(bert(), config()), torch.optim))
+    model = adapted(model, config())
+    if how in ("sparsify last", "sparsify twice"):
+        ((name, reason),) = sw.sparsify(model).skipped.items()
+        assert "word_embeddings" in name and "PEFT" in reason
+    assert_same_weights(trained(model, home), trained(adapted(bert(), config()), torch.optim))
 
 
 @pytest.mark.parametrize("first", [False, True])
@@ -78,8 +74,8 @@ def test_a_table_that_trains_in_full_beside_lora_is_sparse(first):
 
 
 @pytest.mark.parametrize("adapter", ["lora", "tokens"])
-def test_with_torchs_optimizer_diagnose_names_the_remedy(adapter):
-    sw.sparsify(model := nn.ModuleDict({"word_embeddings": nn.Embedding(20, 4), "query": nn.Linear(4, 1)}))
+def test_diagnose_names_the_remedy_for_torchs_own_sparse_layer(adapter):
+    model = nn.ModuleDict({"word_embeddings": nn.Embedding(20, 4, sparse=True), "query": nn.Linear(4, 1)})
     optimizer = torch.optim.SGD(adapted(model, ADAPTERS[adapter]()).parameters())
 
     def step():
@@ -91,3 +87,25 @@ def test_with_torchs_optimizer_diagnose_names_the_remedy(adapter):
     assert finding.code == "sparse-backward" and "`sw.sparsify(model)`" in finding.remedy
     sw.sparsify(model)
     assert not sw.diagnose(model, optimizer, step)
+
+
+def test_resize_follows_resize_token_embeddings():
+    tables = []
+    for home in sw, torch.optim:
+        model = bert()
+        optimizer = home.SGD(model.get_input_embeddings().parameters(), lr=0.01, weight_decay=1.0)
+        if home is sw:
+            sw.sparsify(model)
+            optimizer.match_dense(model)
+        for ids in [1, 2], [3], [24], [1]:
+            if ids == [24]:
+                torch.manual_seed(0)
+                old = model.get_input_embeddings().weight
+                new = model.resize_token_embeddings(25, mean_resizing=False).weight
+                if home is sw:
+                    optimizer.resize(old, new)
+            model.zero_grad()
+            model(torch.tensor([ids])).last_hidden_state[..., 0].sum().backward()
+            optimizer.step()
+        tables.append(new.detach())
+    torch.testing.assert_close(*tables)

@@ -1,5 +1,6 @@
 """The optimizers inside Lightning, Accelerate and the transformers Trainer, on one process and on two."""
 
+import contextlib
 import functools
 from functools import partial
 
@@ -13,6 +14,7 @@ import lightning  # noqa: E402
 from training_runs import (  # noqa: E402
     ManualTask,
     ManualTaskWhoseOptimizerClips,
+    Model,
     Run,
     TaskWhoseOptimizerClips,
     as_under_torchrun,
@@ -87,6 +89,32 @@ def test_the_trainers_own_norm_still_fails(trainer, tmp_path):
 def test_lightnings_own_trainer_works_if_the_optimizer_clips(train_and_resume, run):
     trainer = partial(with_lightning, kind=lightning.Trainer, task=TaskWhoseOptimizerClips)
     assert error(train_and_resume(trainer, run), plain_loop(run, True)) < 1e-5
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_training_ends_with_every_row_current(framework, interrupted, tmp_path, monkeypatch):
+    """Setting `.data` takes a table's memory by its address, so nothing catches up on the way."""
+    forward, seen, tables = Model.forward, [], []
+
+    def noting(model, ids):
+        seen.append(model)
+        if interrupted and len(seen) == 12:
+            raise InterruptedError
+        return forward(model, ids)
+
+    monkeypatch.setattr(Model, "forward", noting)
+    monkeypatch.setattr(Model, "state_dict", lambda *_, **__: {})  # or saving would do the catching up
+    for run in Run(match_dense=True), Run(sparse=False, stock=True):
+        seen.clear()
+        with pytest.raises(InterruptedError) if interrupted else contextlib.nullcontext():
+            if framework == "lightning":
+                with_lightning(run, tmp_path)
+            else:
+                with_transformers(run, tmp_path, save_strategy="no")
+        tables.append(torch.empty(0))
+        tables[-1].data = seen[0].words.weight
+    torch.testing.assert_close(*tables, rtol=0, atol=1e-4)
 
 
 def with_strategy(strategy, task, *arguments, **options):

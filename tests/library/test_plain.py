@@ -144,6 +144,7 @@ def test_the_other_tools_need_no_copy(tool):
     torch.testing.assert_close(TOOLS[tool](model)(IDS), model(IDS))
 
 
-def test_a_subclass_of_the_collection_is_refused():
+@pytest.mark.parametrize("kind", [sw.Embedding, sw.EmbeddingBag, sw.EmbeddingCollection])
+def test_a_subclass_of_our_layers_is_refused(kind):
     with pytest.raises(TypeError, match="would lose what Mine adds"):
-        sw.plain(type("Mine", (sw.EmbeddingCollection,), {})(SIZES, 4))
+        sw.plain(type("Mine", (kind,), {})(SIZES if kind is sw.EmbeddingCollection else 9, 4))

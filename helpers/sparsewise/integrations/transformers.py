@@ -18,6 +18,7 @@ from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 import sparsewise as sw
+from sparsewise.match_dense import flush
 
 _NAMESAKES = {
     getattr(torch.optim, ours.__name__): ours for ours in (sw.SGD, sw.Adagrad, sw.RMSprop, sw.Adam, sw.AdamW)
@@ -65,6 +66,14 @@ class SparseTrainer(Trainer):
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
         return optimizer
+
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        """As `Trainer.train`. It leaves every row current, even for code that reads a table by its address."""
+        try:
+            return super().train(*arguments, **options)
+        finally:
+            for parameter in self.model.parameters():
+                flush(parameter)
 
     def create_optimizer(self, *arguments: Any, **options: Any) -> Optimizer:
         if self.optimizer is None:

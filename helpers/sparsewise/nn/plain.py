@@ -31,6 +31,11 @@ def plain(model: Model) -> Model:
     holders(model)  # refuses what is no model
     served = copy.deepcopy(model)
     for layer in list(served.modules()):
+        if isinstance(layer, Embedding | EmbeddingBag) and type(layer) not in (*_TORCHS, EmbeddingCollection):
+            raise TypeError(
+                f"plain() would lose what {type(layer).__name__} adds to sparsewise's layer. "
+                "Let a module of your own hold the layer, in place of a subclass."
+            )
         if isinstance(layer, EmbeddingCollection):
             _split(layer, is_inside=layer is not served)
         elif isinstance(layer, LOOKUP_LAYERS):
@@ -40,12 +45,6 @@ def plain(model: Model) -> Model:
 
 def _split(collection: Any, is_inside: bool) -> None:
     """In place, so that its hooks stay, and each place that holds it sees the change."""
-    kind = type(collection)
-    if kind is not EmbeddingCollection:
-        raise TypeError(
-            f"plain() would lose what {kind.__name__} adds to EmbeddingCollection. "
-            "Let a module of your own hold the collection, in place of a subclass."
-        )
     tables, frozen, mode = nn.ModuleDict(), not collection.weight.requires_grad, collection.mode
     for name in collection.sizes:
         rows = collection.table(name).detach().clone()
