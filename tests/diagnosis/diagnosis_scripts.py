@@ -48,6 +48,8 @@ def script(model, optimizer, loss=None, *, scaler=None, after_backward=lambda: N
 def bits(thing):
     if isinstance(thing, torch.Tensor):
         thing = thing.detach()
+        if thing.is_meta:
+            return thing.shape, thing.dtype
         if thing.is_sparse:
             return bits(thing._indices()), bits(thing._values()), thing.is_coalesced()
         flat = torch.empty(thing.numel(), dtype=thing.dtype).copy_(thing.reshape(-1))

@@ -253,7 +253,7 @@ def slices_of_a_big_parameter(faulty):
     return script(model, sw.Adam(model.parameters()), lambda: read(model[0], slice(0, 100)).square().sum())
 
 
-@expect(("reads-a-copy", "Adam.param_groups[0]['params'][0]"))
+@expect(("reads-a-copy", "vectors"))
 def converted_after_the_optimizer_was_built(faulty):
     vectors = nn.Parameter(torch.randn(9, 2))
     optimizer, once = optim.Adam([vectors]), vectors.double()
@@ -376,7 +376,7 @@ def layer_left_out(faulty):
 
 @expect(
     ("not-in-optimizer", TABLE),
-    ("stale-parameter", "Adam.param_groups[0]['params'][0]"),
+    ("stale-parameter", "optimizers[0].param_groups[0]['params'][0]"),
     says="shape (50, 4)",
 )
 def table_replaced_by_a_larger_one(faulty):
@@ -527,7 +527,7 @@ def table_pruned_in_place(faulty, moments):
 
 
 @expect(
-    ("meta-parameter", *(f"Adam.param_groups[0]['params'][{place}]" for place in range(3))),
+    ("meta-parameter", *(f"optimizers[0].param_groups[0]['params'][{place}]" for place in range(3))),
     variants=[{"home": optim}, {"home": sw}],
 )
 def optimizer_built_on_the_meta_device(faulty, home):

@@ -195,10 +195,11 @@ def test_large_tensors_go_through_a_file(monkeypatch):
     assert run.state() == before
 
 
-def test_without_a_temporary_folder_the_step_is_not_run(monkeypatch, tmp_path):
+@pytest.mark.parametrize("kind", ["lazy", "match_dense"])
+def test_without_a_temporary_folder_the_step_is_not_run(monkeypatch, tmp_path, kind):
     monkeypatch.setattr(snapshot, "_LARGE_BYTES", 1000)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    run = Run("lazy").train(2)
+    run = Run(kind).train(2)
     before = run.state()
     with pytest.raises(OSError, match="Set TMPDIR"):
         sw.diagnose(run.model, run.optimizer, lambda: pytest.fail("ran"))

@@ -64,7 +64,7 @@ def _is_copy(leaf: torch.Tensor, parameter: torch.Tensor) -> bool:
 
 def after_running(watch: Watch, failure: list[Seen]) -> Iterator[Seen]:
     training, trails = watch.training, watch.trails
-    held = {parameter for optimizer in training.optimizers for parameter in parameters_of(optimizer)}
+    held, known = {*training.held()}, {*training.parameters()}
     for parameter in training.in_model:
         if parameter.requires_grad and parameter not in held:
             yield Seen("not-in-optimizer", parameter)
@@ -88,7 +88,7 @@ def after_running(watch: Watch, failure: list[Seen]) -> Iterator[Seen]:
         lazy = filter(torch.nn.parameter.is_lazy, parameters)
         yield from (Seen("no-gradient", parameter) for parameter in lazy)
         for parameter in (trail.parameter for trail in trainable if not trail.reached):
-            if any(_is_copy(leaf, parameter) for leaf in watch.strangers if leaf not in training.names):
+            if any(_is_copy(leaf, parameter) for leaf in watch.strangers if leaf not in known):
                 yield Seen("reads-a-copy", parameter)
             elif parameter in training.in_model:
                 yield Seen("no-gradient", parameter)

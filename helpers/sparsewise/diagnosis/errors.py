@@ -28,7 +28,7 @@ def explain(error: Exception, watch: Watch) -> Iterator[Seen]:
     """Nothing for an error that is not one of the known ones."""
     message, optimizer, quoted = f"{type(error).__name__}: {error}", watch.stepping, _quoted(error)
     code = next((code for code, fault in CATALOGUE.items() if fault.raised_as(message)), None)
-    suspects = watch.training.names if optimizer is None else parameters_of(optimizer)
+    suspects = watch.training.parameters() if optimizer is None else parameters_of(optimizer)
     gradients = {each: each.grad for each in suspects if each.grad is not None}
     sparse = [each for each, gradient in gradients.items() if gradient.is_sparse]
     culprits: list[Tensor | None] = [None]

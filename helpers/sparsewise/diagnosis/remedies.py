@@ -69,10 +69,10 @@ class Wording:
             ours_touched=self._ours(holder, moments="touched"),
             combined=f"optimizer = sw.combine({', '.join(map(self._optimizer, training.given))})",
             lr=_options(holder.param_groups[0], AdamW, ["lr"]).get("lr", 1e-3),
-            device=repr(next((each.device.type for each in training.names), "cpu")),
+            device=repr(next((each.device.type for each in training.in_model), "cpu")),
             variable=seen.facts.get("variable"),
         )
-        shown = None if parameter is None else training.names.get(parameter, weight)
+        shown = None if parameter is None else name or weight
         return Finding(seen.code, shown, cause, remedy, fault.chapters[0])
 
     def _optimizer(self, optimizer: Optimizer) -> str:
@@ -102,11 +102,12 @@ class Wording:
             for name, each in named
             if issubclass(type(each), nn.Embedding | nn.EmbeddingBag)
         ]
-        for optimizer in training.given:
-            for number, group in enumerate(optimizer.param_groups):
-                named += items_in(
-                    [(f"{self._optimizer(optimizer)}.param_groups[{number}]['params']", group["params"])]
-                )
+        for optimizer in [*training.given, *training.optimizers]:
+            groups = f"{self._optimizer(optimizer)}.param_groups"
+            named += items_in(
+                (f"{groups}[{number}]['params']", group["params"])
+                for number, group in enumerate(optimizer.param_groups)
+            )
         return name_of(parameter, named, "table.weight")
 
     def _parameters(self, wanted: list[Any], as_they_are: str | None) -> str:

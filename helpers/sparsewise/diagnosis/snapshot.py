@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from sparsewise.diagnosis.trail import local
 from sparsewise.diagnosis.training import OURS
+from sparsewise.match_dense.lag import up_to_date
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _LARGE_BYTES = 64 << 20  # from here on a copy goes to a file
@@ -90,12 +91,13 @@ class Snapshot(contextlib.ExitStack):
         if nn.parameter.is_lazy(tensor):
             self.callback(setattr, tensor, "data", torch.empty(0, dtype=tensor.dtype, device=tensor.device))
             return
-        data = local(tensor.data)
+        whole = up_to_date(tensor).data
+        data = local(whole)
         if type(data) is not Tensor or data.layout != torch.strided or data.is_nested:
             self.callback(torch.no_grad()(tensor.copy_), tensor.detach().clone())
             return
         memory = data.untyped_storage()
-        if type(tensor.data) is Tensor:
+        if type(whole) is Tensor:
             # No view is held, since `match_dense` would have to keep it current at every step.
             self.callback(
                 _rebind, tensor, data.dtype, memory, data.storage_offset(), data.shape, data.stride()

@@ -47,19 +47,18 @@ class Training:
                 "Call diagnose(model, optimizer, step)."
             )
         self.in_model: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-        self.names = dict(self.in_model)
         self.optimizers: list[Optimizer] = []
         for each in self.given:
             self.adopt(each)
 
     def adopt(self, optimizer: Optimizer) -> None:
-        for part in parts_of(optimizer):
-            if part not in self.optimizers:
-                self.optimizers.append(part)
-                for number, group in enumerate(part.param_groups):
-                    for place, parameter in enumerate(group["params"]):
-                        name = f"{self.label(part)}.param_groups[{number}]['params'][{place}]"
-                        self.names.setdefault(parameter, name)
+        self.optimizers += [part for part in parts_of(optimizer) if part not in self.optimizers]
+
+    def held(self) -> list[Tensor]:
+        return [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
+
+    def parameters(self) -> list[Tensor]:
+        return list(dict.fromkeys([*self.in_model, *self.held()]))
 
     def label(self, optimizer: Optimizer) -> str:
         """Its class, numbered from the second of that name."""
@@ -70,7 +69,7 @@ class Training:
 
     def with_values(self) -> list[Tensor]:
         """A lazy module's parameters have none before its first call."""
-        return [each for each in self.names if not (nn.parameter.is_lazy(each) or each.is_meta)]
+        return [each for each in self.parameters() if not (nn.parameter.is_lazy(each) or each.is_meta)]
 
     def lookup_layers(self, parameter: Tensor) -> list[nn.Module]:
         return [module for module in self.holders.get(parameter, []) if looks_up(module, parameter)]
