@@ -182,8 +182,11 @@ def test_a_masked_row_that_stays_and_gradients_that_cancel():
     assert_clean(*script(model, sw.AdamW(model.parameters()), loss))
 
 
-def test_two_lookups_under_a_compiler_that_can_add_their_gradients():
+@pytest.mark.parametrize("sparsified", [False, True])
+def test_two_lookups_under_a_compiler_that_can_add_their_gradients(sparsified):
     model = Net()
+    if sparsified:
+        sw.sparsify(model)
     both = torch.compile(lambda ids: model(ids) + model(ids + 1), backend="eager")
     assert_clean(*script(model, sw.Adam(model.parameters()), lambda: both(batch(49))), calls=4)
 

@@ -14,8 +14,10 @@ from sparsewise.diagnosis.training import Seen, Training, parameters_of
 from sparsewise.diagnosis.variables import Named
 from sparsewise.diagnosis.watch import Watch
 from sparsewise.match_dense import is_matched
+from sparsewise.nn.layers import SparsifiedEmbedding
 
 _ABOUT_LAYOUT = re.compile(r"sparse(?!wise)|memory format|stride|storage|layout", re.IGNORECASE)
+_TORCHS_LOOKUPS = (nn.Embedding, nn.EmbeddingBag, SparsifiedEmbedding)
 _RAISED_BY_A_SPARSE_GRADIENT = ("sparse-refused", "sparse-clipping", "sparse-operation")
 
 
@@ -78,7 +80,7 @@ def at_risk_when_compiled(training: Training, variables: Named) -> list[Tensor]:
         parameter
         for parameter in training.in_model
         for layer in training.lookup_layers(parameter)
-        if type(layer) in (nn.Embedding, nn.EmbeddingBag) and layer.sparse and not is_matched(parameter)
+        if type(layer) in _TORCHS_LOOKUPS and layer.sparse and not is_matched(parameter)
     ]
 
 
