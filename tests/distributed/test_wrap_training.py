@@ -66,12 +66,12 @@ def train(model, optimizer, batches, after_step=lambda: None):
         after_step()
 
 
-def train_on_rank(rank, make_optimizer, options, rank_0_looks=True, device="cpu", group=None):
+def train_on_rank(rank, make_optimizer, options, device="cpu", group=None):
     model = Model(**options).to(device)
     wrapped, optimizer = sw.distributed.wrap(model, process_group=group), make_optimizer(model)
 
     def evaluate_and_save():
-        if rank == 0 and rank_0_looks:
+        if rank == 0:
             with torch.no_grad():
                 wrapped.eval()(torch.arange(ROWS, device=device))
             torch.save([wrapped.train().state_dict(), optimizer.state_dict()], io.BytesIO())
@@ -82,7 +82,8 @@ def train_on_rank(rank, make_optimizer, options, rank_0_looks=True, device="cpu"
 
 
 def in_one_process(model, optimizer, count):
-    train(model, optimizer, (batch(step, count).flatten() for step in range(STEPS)))
+    """It looks at the tables as often as rank 0 does, since each flush rounds."""
+    train(model, optimizer, (batch(step, count).flatten() for step in range(STEPS)), model.state_dict)
     return model.state_dict()
 
 
@@ -112,14 +113,38 @@ def test_match_dense_follows_torch_on_dense_tables(ranks, moments):
         assert (found[name] - expected[name]).norm() < 1e-3 * (expected[name] - start).norm()
 
 
+LOOKS = {
+    "saves": lambda model, optimizer: model.state_dict(),
+    "reads a moment": lambda model, optimizer: optimizer.state[model.tags.weight]["exp_avg"].sum(),
+    "scores every row": lambda model, optimizer: model.words.weight.detach() @ torch.ones(8),
+    "flushes": lambda model, optimizer: optimizer.flush(),
+}
+
+
+@pytest.mark.parametrize("moments", ["full", "touched"])
+def test_a_look_by_one_rank_is_a_flush_on_all(ranks, moments):
+    def trained(rank, look, lookers):
+        model = Model()
+        wrapped, optimizer = sw.distributed.wrap(model), matching(model, moments=moments)
+        for step in range(12):
+            train(wrapped, optimizer, [batch(step, 2)[rank]])
+            if step % 5 == 4 and rank in lookers:
+                look(model, optimizer)
+        return model.state_dict()
+
+    unseen, _ = ranks.run(trained, None, [], count=2)
+    for look in LOOKS.values():
+        by_one, by_both = (ranks.run(trained, look, lookers, count=2) for lookers in ([1], [0, 1]))
+        seen = identical(*by_one, *by_both)
+        assert any(not torch.equal(seen[name], unseen[name]) for name in seen)
+
+
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("name", ["full", "match_dense"])
 def test_bfloat16_tables_round_alike_whoever_looks(ranks, name, count):
     options = {"dtype": torch.bfloat16}
-    runs = (
-        ranks.run(train_on_rank, OPTIMIZERS[name], options, looks, count=count) for looks in (True, False)
-    )
-    found = identical(*(state for run in runs for state in run))["words.weight"].float()
+    states = ranks.run(train_on_rank, OPTIMIZERS[name], options, count=count)
+    found = identical(*states)["words.weight"].float()
     model = Model(**options)
     expected = in_one_process(model, OPTIMIZERS[name](model), count)["words.weight"].float()
     assert (found - expected).norm() < 0.1 * (expected - Model(**options).words.weight).norm()

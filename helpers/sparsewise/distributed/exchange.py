@@ -18,6 +18,7 @@ from torch import Tensor
 from sparsewise.backends import backend_for, empty
 from sparsewise.backends.formula import arithmetic_dtype
 from sparsewise.grad.summing import as_gradient, rows_and_values
+from sparsewise.match_dense import flush, was_flushed
 
 _NO_GRADIENT, _DENSE = -1, -2  # in place of a count of rows
 _ALIGNMENT = 16  # bytes; a view of any dtype can start at a multiple of this
@@ -31,11 +32,14 @@ def average_gradients(parameters: list[Tensor], group: dist.ProcessGroup, device
     held = [
         len(stored[p][1]) if p in stored else _NO_GRADIENT if p.grad is None else _DENSE for p in parameters
     ]
-    everyone = torch.empty(group.size(), len(held), dtype=torch.int64, device=device)
-    dist.all_gather(list(everyone), torch.tensor(held, device=device), group)
+    ours = torch.tensor([held, list(map(was_flushed, parameters))], device=device)
+    everyone = ours.new_empty(group.size(), *ours.shape)
+    dist.all_gather(list(everyone), ours, group)
 
     dense, row_counts = [], {}
-    for parameter, counts in zip(parameters, everyone.T.tolist(), strict=True):
+    for parameter, (counts, flushed) in zip(parameters, everyone.permute(2, 1, 0).tolist(), strict=True):
+        if any(flushed):  # a flush changes last bits, so one rank's look at a table must count for all
+            flush(parameter)
         if _DENSE in counts:
             dense.append(parameter)
         elif max(counts) != _NO_GRADIENT:

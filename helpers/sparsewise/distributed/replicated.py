@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from sparsewise import _torch
-from sparsewise.backends.formula import LOW_PRECISION
 from sparsewise.distributed.exchange import average_gradients
 from sparsewise.distributed.sharded import names_of_parts
 from sparsewise.grad.ownership import Owner
@@ -134,6 +133,9 @@ class SparseDataParallel(DistributedDataParallel):
             self._deal.meet("end a backward pass beside")
         if self._places:
             average_gradients(self._exchanged(), self.process_group, self.device)
+            for owner in self._watch.owners:  # a table's first gradient may come from another rank
+                owner.passes += 1
+                owner.connect()
         if self.broadcast_buffers and self.modules_buffers:
             self._sync_buffers()
 
@@ -160,9 +162,6 @@ class _BackwardWatch:
         self.wrapper = weakref.ref(wrapper)
         self.bucketed = set(wrapper._bucketed)
         self.owners = Owner.of(p for p in parameters if p not in self.bucketed)
-        for owner in self.owners:  # a table's first gradient may come from another rank, and pass no hook
-            if owner.parameter.is_cpu and owner.parameter.dtype in LOW_PRECISION:
-                owner.accumulate_for_torch()
         self.reached: set[Tensor] = set()
         self.in_forward = False  # where Lightning's manual optimization calls backward, and steps
         self.expecting = self.queued = False
