@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import sparsewise as sw
 from sparsewise.distributed import deal, shard
+from sparsewise.match_dense import was_flushed
 
 
 def error_of(action, *arguments):
@@ -84,6 +85,8 @@ MISUSES = [
     ),
     ("load that into the unsharded model", copy.deepcopy),
     ("load that into the unsharded model", lambda model: torch.save(model, io.BytesIO())),
+    ("load that into the unsharded model", sw.plain),
+    ("cannot change size", lambda model: sw.SGD(model.parameters()).resize(*[model.words.weight] * 2)),
     ("101 rows, but 7", lambda model: model.words.load_state_dict({"weight": torch.ones(7, 4)})),
     ("ignored_params", forget_ignored_params),
 ]
@@ -116,6 +119,32 @@ def test_a_bad_id_on_one_rank_raises_on_all_before_any_write(ranks, bad, own_err
     assert errors[0] == errors[2] and errors[0].startswith("IndexError: Rank 1 gave 'words'")
 
 
+@pytest.mark.parametrize("mode", [None, "sum"])
+def test_a_collection_names_a_bad_id_and_raises_on_all(ranks, mode):
+    def look_up(rank):
+        shard(tables := sw.EmbeddingCollection({"user": 7, "item": 12}, 4, mode))
+        return error_of(tables, {"user": torch.tensor([[0, 6 + rank]])})
+
+    other, own = ranks.run(look_up, count=2)
+    assert other.startswith("IndexError: Rank 1 gave") and own.startswith("IndexError: Table 'user': id 7")
+
+
+@pytest.mark.parametrize("beside", ["wrap", "fully_shard"])
+def test_a_step_under_match_dense_never_reads_a_whole_part(ranks, beside):
+    def flushed(rank):
+        run = Run(matched=True, beside=beside, clip=0.1, overflow_at=9)
+        model, called, optimizer = build(run)
+        train(run, model, called, optimizer, range(2))
+        seen = []
+        optimizer.register_step_pre_hook(lambda *_: seen.append(was_flushed(model.words.weight)))
+        train(run, model, called, optimizer, [2])
+        model.state_dict()
+        train(run, model, called, optimizer, [3])
+        return seen
+
+    assert ranks.run(flushed, count=2) == [[False, True]] * 2
+
+
 def evaluate(model, ids):
     with torch.no_grad():
         model(ids)
@@ -138,7 +167,7 @@ def test_a_rank_that_goes_its_own_way_raises_on_all_and_hangs_none(ranks, alone)
 
 
 class Watch(TorchDispatchMode):
-    """Notes the collectives, and the most numbers that any tensor with memory held."""
+    """Notes the collectives, and the most real numbers that any tensor with memory held."""
 
     def __init__(self):
         super().__init__()
@@ -151,7 +180,7 @@ class Watch(TorchDispatchMode):
             self.collectives.append(tensors)
         for each in tensors:
             each = getattr(each, "_local_tensor", each)
-            if not (each.is_meta or each.is_sparse):
+            if each.is_floating_point() and not (each.is_meta or each.is_sparse):
                 self.largest = max(self.largest, each.numel())
         return result
 
@@ -175,23 +204,24 @@ def on_meta():
         return nn.Sequential(nn.Embedding(3001, 8, padding_idx=4, sparse=True))
 
 
-def test_no_rank_holds_a_whole_table_while_it_builds_trains_saves_and_loads(ranks, tmp_path):
+@pytest.mark.parametrize("moments", ["full", "touched"])
+def test_no_rank_holds_a_whole_table_while_it_builds_trains_saves_and_loads(ranks, moments, tmp_path):
     def largest(rank):
         with pytest.MonkeyPatch.context() as patch, Watch() as watch:
             patch.setattr(deal, "_PIECE", 1000)
             shard(model := on_meta())
-            optimizer = sw.Adam(model.parameters())
+            optimizer = sw.Adam(model.parameters(), moments=moments)
             model(torch.arange(50)).sum().backward()
             optimizer.step()
             before = model[0].weight.detach().clone()
-            dcp.save(model.state_dict(), checkpoint_id=tmp_path)
+            dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=tmp_path)
             model[0].reset_parameters()
-            dcp.load(state := model.state_dict(), checkpoint_id=tmp_path)
-            model.load_state_dict(state)
-        assert torch.equal(model[0].weight, before)
+            optimizer = sw.Adam(model.parameters(), moments=moments)
+            dcp.load({"model": model, "optimizer": optimizer}, checkpoint_id=tmp_path)
+        assert torch.equal(model[0].weight, before) and optimizer.state[model[0].weight]["exp_avg"].any()
         return watch.largest
 
-    assert all(1000 * 8 <= numbers <= 1002 * 8 for numbers in ranks.run(largest))
+    assert ranks.run(largest) == pytest.approx([1001 * 8] * 3, abs=8)
 
 
 def test_the_first_weights_do_not_depend_on_the_number_of_ranks(ranks):

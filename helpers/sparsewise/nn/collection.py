@@ -14,6 +14,7 @@ from sparsewise import _torch
 from sparsewise.backends.protocol import out_of_range
 from sparsewise.nn import lookups
 from sparsewise.nn.layers import Embedding
+from sparsewise.table.shard import whole_shape
 
 Ids = Tensor | tuple[Tensor, Tensor]  # for bags, also ids and their offsets
 _USE_PLAIN = (
@@ -107,9 +108,10 @@ class EmbeddingCollection(Embedding):
         self._spans = torch.tensor([[*self.starts.values()], [*self.sizes.values()]], device=device)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        if name == "weight" and param is not None and param.dim() == 2 and len(param) > self.num_embeddings:
+        shape = whole_shape(param) if name == "weight" and param is not None else ()
+        if len(shape) == 2 and shape[0] > self.num_embeddings:
             raise ValueError(
-                f"The tables {self.sizes} cannot take a weight of {len(param)} rows. To grow them, build a larger "
+                f"The tables {self.sizes} cannot take a weight of {shape[0]} rows. To grow them, build a larger "
                 "collection, and copy each `table(name)` into it."
             )
         super().register_parameter(name, param)
