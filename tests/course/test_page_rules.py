@@ -13,7 +13,7 @@ from sparsewise.course.saving import FOLDED
 CHAPTERS = sorted(Path(__file__).parents[2].glob("notebooks/*.ipynb"))
 LINES_TO_THE_FAILURE, LINES_IN_A_CELL, COLUMNS = 30, 22, 88  # blank lines do not count
 PLOT_CODE = r"\bmatplotlib\b|\bplt\.|\b(?:ax|axes|figure|sheet)\.\w+\(|\b(?:subplots|draw_table|Sheet)\("
-AWAITING_REWRITE = {"11", "12"}
+AWAITING_REWRITE = {"12"}
 
 
 def shown_code(cells):
