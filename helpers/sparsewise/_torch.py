@@ -69,14 +69,22 @@ def never_compiled(function: Function) -> Function:
         finally:
             set_compiler(compiler)
 
+    if not skip_frames(run, inner_too=False):
+        return cast(Function, disabled)
+    set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+    return cast(Function, functools.wraps(function)(run))
+
+
+def skip_frames(function: Any, inner_too: bool) -> bool:
+    """Keep the compiler from starting on `function`, anew for each caller and shape. False if it cannot be told."""
     try:
         frames = torch._C._dynamo.eval_frame
-        set_compiler, action = frames.set_eval_frame, frames._FrameAction
-        # Or the compiler would compile `run` itself, anew for each function and shape.
-        frames.set_code_exec_strategy(run.__code__, frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        strategy = frames._FrameExecStrategy(skip, skip if inner_too else default)
+        frames.set_code_exec_strategy(function.__code__, strategy)
     except (AttributeError, TypeError):
-        return cast(Function, disabled)
-    return cast(Function, functools.wraps(function)(run))
+        return False
+    return True
 
 
 def hooked_on_demand(step: Function) -> Function:
@@ -255,7 +263,7 @@ def gradient_edge(tensor: Tensor) -> Any:
         return torch.autograd.graph.get_gradient_edge(tensor)
 
 
-def is_held_natively(tensor: Tensor) -> bool:
+def is_held_natively(tensor: Any) -> bool:
     """Whether C++ refers to it: TorchScript, DLPack, stock DDP. A graph's node for its gradient does not count."""
     users = tensor._use_count()
     if users != 2 or not tensor.requires_grad:
@@ -274,7 +282,7 @@ def _python_references_to_node(tensor: Tensor) -> int:
 _UNHELD = _python_references_to_node(torch.empty(1, device="cpu", requires_grad=True))
 
 
-def recast(tensor: Tensor, kind: type[Tensor]) -> bool:
+def recast(tensor: Any, kind: type[Tensor]) -> bool:
     """Give a leaf another class, in the dispatcher too. It keeps its identity, memory, gradient and hooks.
 
     False if that cannot be done, because something else refers to the tensor inside the Python object.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at a thirtieth of a small step
+import _signal  # `signal` wraps it in enums, at a thirtieth of a small step
 import functools
 import threading
 from typing import Any, cast

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import warnings
+import weakref
 from types import FunctionType
 from typing import Any
 
@@ -37,6 +38,7 @@ _BLIND = frozenset(
 _CONVERSIONS = ("to", "type_as", "expand_as", "view_as", "reshape_as")  # these read only their first argument
 _DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _FOR_PLAIN_TENSORS = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__format__)
+_lent: weakref.WeakValueDictionary[int, Lag] = weakref.WeakValueDictionary()  # to graphs, by storage
 
 
 def _name(func: Any) -> str:
@@ -53,6 +55,8 @@ def _is_blind(func: Any, args: Any) -> bool:
 
 class Guarded(Lagging):
     """A parameter under `match_dense`, one of its moments, or a view of either. Copies and pickles are plain."""
+
+    _stand_in: Tensor
 
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
         return nn.Parameter(*arguments, **options)  # for code that makes `type(parameter)(values)`
@@ -91,6 +95,7 @@ class Guarded(Lagging):
         twin: Any = _torch.alias(self)
         twin.sparsewise_lag = self.sparsewise_lag
         self.sparsewise_lag.twins[id(self)] = twin
+        _lent[_torch.address_of_storage(twin)] = self.sparsewise_lag
         return twin
 
     def _stable_hash_for_caching(self) -> str:
@@ -102,10 +107,14 @@ class Guarded(Lagging):
         return ["twin"], None
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], _: None, shape: Any, strides: Any) -> Guarded:
-        return _stand_in_for(inner["twin"])
+    def __tensor_unflatten__(inner: dict[str, Tensor], _: None, shape: Any, strides: Any) -> Tensor:
+        if not _torch.holds_data(twin := inner["twin"]):
+            return _stand_in_for(twin)
+        if (lag := _lent.get(_torch.address_of_storage(twin))) is not None:  # a graph returns the table detached
+            lag.flush()
+        return twin
 
-    def set_(self, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def set_(self, *arguments: Any, **options: Any) -> Any:
         """The compiler would give a stand-in the memory of its twin, which is on the meta device."""
         return self if self.sparsewise_lag is None else super().set_(*arguments, **options)
 
@@ -125,6 +134,9 @@ class Guarded(Lagging):
         vars(plain).update(attributes)
         vars(plain).pop("sparsewise_lag", None)
         return plain.requires_grad_(self.requires_grad)
+
+
+_torch.skip_frames(Guarded.__torch_function__, inner_too=True)
 
 
 def guard(tensor: Any, lag: Lag) -> bool:

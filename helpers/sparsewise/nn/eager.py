@@ -32,6 +32,7 @@ def look_up(weight: Tensor, ids: Tensor, padding: int, bags: Bags | None = None)
 
     def lookup(backend: Backend, arrays: Arrays) -> Tensor | None:
         wait = not backend.ON_DEVICE or (weight.requires_grad and may_wait(weight) and not is_capturing(ids))
+        found: Any
         if bags is None:
             found = backend.gather(arrays, ids, padding, learning, wait)
         elif (found := backend.pool(arrays, ids, bags, padding, learning, wait)) is None:

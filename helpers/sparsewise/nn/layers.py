@@ -32,7 +32,7 @@ class _SparseWhileTrained(nn.Embedding):
 
     __jit_unused_properties__ = ["sparse"]  # noqa: RUF012
 
-    @property  # type: ignore[override]
+    @property
     def sparse(self) -> bool:
         weight = self._parameters.get("weight")
         return is_set_sparse(self) and (weight is None or weight.requires_grad)

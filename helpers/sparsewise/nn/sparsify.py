@@ -82,7 +82,8 @@ def sparsify(model: nn.Module) -> Sparsified:
 
 
 def _under_adapters(model: nn.Module) -> list[nn.Module]:
-    wrapped = [each.get_base_layer() for each in model.modules() if hasattr(type(each), "get_base_layer")]
+    modules: Any = model.modules()
+    wrapped = [each.get_base_layer() for each in modules if hasattr(type(each), "get_base_layer")]
     return [layer for layer in wrapped if isinstance(layer, nn.Embedding)]
 
 

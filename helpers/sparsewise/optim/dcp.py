@@ -100,9 +100,9 @@ for _kind in Carrier, _FirstGroup, _States:
 class _OnHost(Tensor):
     """The blank of an offloaded moment. Trainers move a fresh optimizer's checkpoint to the card."""
 
-    __torch_function__ = _torch.unguarded  # type: ignore[assignment]
+    __torch_function__ = _torch.unguarded
 
-    def to(self, *arguments: Any, **options: Any) -> Tensor:  # type: ignore[override]
+    def to(self, *arguments: Any, **options: Any) -> Tensor:
         return self
 
 
