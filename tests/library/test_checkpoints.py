@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 import sparsewise as sw
 from library_tools import (
@@ -134,3 +135,52 @@ def test_a_wrong_checkpoint_is_refused_and_changes_nothing(message):
     with pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(REFUSED[message]())
     assert_identical(snapshot(model, optimizer), before)
+
+
+def by_items(thing):
+    """As trainers move a checkpoint to a device."""
+    if isinstance(thing, dict):
+        return type(thing)({key: by_items(value) for key, value in thing.items()})
+    return type(thing)(map(by_items, thing)) if isinstance(thing, list | tuple) else copy.deepcopy(thing)
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [by_items, lambda saved: through_a_file(by_items(saved)), lambda saved: tree_map(copy.deepcopy, saved)],
+)
+@pytest.mark.parametrize("moments", ["full", "touched", "rowwise"])
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_checkpoint_that_was_copied_entry_by_entry_is_whole(duplicate, moments, steps):
+    model = make_model()
+    first, second = (sw.Adam(model.parameters(), moments=moments) for _ in range(2))
+    first.train_rows(model[0].weight, slice(2, None))
+    train(model, first, batches(steps))
+    second.load_state_dict(duplicate(first.state_dict()))
+    assert_identical(through_a_file(second.state_dict()), through_a_file(first.state_dict()))
+
+
+@pytest.mark.parametrize("steps", [0, 4])
+@pytest.mark.parametrize("travel", [copy.deepcopy, through_a_file])
+def test_a_matched_run_goes_on_in_torchs_optimizer_and_comes_back(steps, travel):
+    ours, borrowed, dense = make_model(), make_model(sparse=False), make_model(sparse=False)
+    optimizer = sw.AdamW(ours.parameters(), lr=0.05)
+    optimizer.match_dense(ours)
+    train(ours, optimizer, batches(steps))
+    borrowed.load_state_dict(ours.state_dict())
+    (torchs := torch.optim.AdamW(borrowed.parameters())).load_state_dict(travel(optimizer.state_dict()))
+    train(borrowed, torchs, batches(3))
+    ours.load_state_dict(borrowed.state_dict())
+    optimizer.load_state_dict(travel(torchs.state_dict()))
+    train(ours, optimizer, batches(3))
+    train(dense, torch.optim.AdamW(dense.parameters(), lr=0.05), batches(steps) + 2 * batches(3))
+    assert_same_weights(ours, dense)
+
+
+def test_saving_a_matched_run_copies_no_table():
+    model = make_model()
+    (optimizer := sw.AdamW(model.parameters())).match_dense(model)
+    train(model, optimizer, batches(3))
+    live = [model[0].weight, *optimizer.state[model[0].weight].values()]
+    saved = tree_leaves([model.state_dict(), optimizer.state_dict()])
+    tables = [each for each in saved if torch.is_tensor(each) and each.shape == live[0].shape]
+    assert len(tables) == 3 and {each.data_ptr() for each in tables} <= {each.data_ptr() for each in live}

@@ -73,3 +73,32 @@ def test_it_refuses_a_list_and_a_parameter_held_twice():
         sw.combine(parts(model))
     with pytest.raises(ValueError, match="step twice"):
         sw.combine(*parts(model), sw.SGD(model.parameters()))
+
+
+def test_edits_of_the_state_reach_the_parts():
+    train(model := make_model(), combined := sw.combine(*parts(model)), batches(2))
+    table, head = combined.optimizers
+    combined.state[model[2].bias] = {}
+    del combined.state[model[2].weight]
+    assert list(head.state.values()) == [{}] and table.state[model[0].weight]["step"] == 2
+    combined.state.clear()
+    assert not (table.state or head.state or combined.state)
+
+
+@pytest.mark.filterwarnings("error")
+def test_capturable_parts_get_the_scalers_verdict(device):
+    def trained(capturable):
+        model, scaler = make_model(), torch.amp.GradScaler(device)
+        combined = sw.combine(*(sw.Adam(each, capturable=capturable) for each in sw.split_parameters(model)))
+        assert combined._step_supports_amp_scaling == capturable
+        for step, ids in enumerate(batches(4)):
+            combined.zero_grad()
+            scaler.scale(loss_of(model, ids) * (1e38 if step == 1 else 1)).backward()
+            scaler.step(combined)
+            scaler.update()
+        assert combined.state[model[0].weight]["step"] == 3
+        return model.state_dict()
+
+    if device == "cuda" and sw.backends.backend_name(device) == "torch":
+        pytest.skip("capturable needs the kernels")
+    torch.testing.assert_close(trained(True), trained(False))

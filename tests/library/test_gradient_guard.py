@@ -138,3 +138,18 @@ def test_gradients_in_reused_memory_accumulate_clip_and_unscale(layer, set_to_no
             scaler.step(optimizer)
             scaler.update()
     torch.testing.assert_close(ours.weight, theirs.weight)
+
+
+@with_each_layer
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_many_micro_batches_add_up_with_one_stored_row_for_each_id(layer, dtype):
+    table, expected = zeros(layer, 300, dtype), torch.zeros(300)
+    optimizer = sw.SGD(table.parameters(), lr=1.0)
+    for number, ids in enumerate(torch.randint(300, (80, 4))):
+        table(ids).sum().backward()
+        expected += torch.bincount(ids, minlength=300)
+        if number % 25 == 24:  # as when a user clips or rescales on the way
+            table.weight.grad = table.weight.grad.clone() if number % 2 else table.weight.grad.mul_(1)
+    assert table.weight.grad._nnz() == expected.count_nonzero()
+    optimizer.step()
+    assert torch.equal(table.weight.detach().float()[:, 0], -expected)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import threading
 import warnings
 import weakref
@@ -28,6 +29,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sparsewise as sw
 from library_tools import stored
+from sparsewise.match_dense import is_matched, was_flushed
 
 pytestmark = pytest.mark.filterwarnings("ignore:Under match_dense")
 EVERY_ID = torch.arange(ROWS)
@@ -253,3 +255,43 @@ def test_the_model_gets_no_hook_and_the_compiler_no_new_setting():
     table = Run(True).train(3).model.table
     assert not (table._forward_hooks or table._forward_pre_hooks or table._state_dict_hooks)
     assert torch._dynamo.config.get_config_copy() == before
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_layer_is_saved_current_and_trains_on():
+    ours, dense = (run.train(30) for run in twins())
+    for run in ours, dense:
+        run.model.table = torch.jit.script(run.model.table)
+    for _ in range(2):
+        torch.jit.save(ours.model.table, file := io.BytesIO())
+        saved = torch.jit.load(io.BytesIO(file.getvalue())).weight
+        torch.testing.assert_close(saved, dense.model.table.weight, rtol=0, atol=1e-4)
+        for run in ours, dense:
+            run.train(20)
+
+
+@pytest.mark.parametrize("route", ["data =", "to_dlpack"])
+def test_an_alias_that_the_guard_missed_is_current_from_the_next_step(route):
+    def alias_of(weight):
+        if route == "to_dlpack":
+            return torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight))
+        other = torch.zeros(1)
+        other.data = weight
+        return other
+
+    runs = [run.train(30) for run in twins()]
+    aliases = [alias_of(run.model.table.weight) for run in runs]
+    for run in runs:
+        run.train(1)
+    torch.testing.assert_close(*aliases, rtol=0, atol=1e-4)
+
+
+def test_a_bare_table_lags_while_the_loop_keeps_its_loss():
+    table = nn.ParameterList([torch.ones(ROWS, WIDTH)])
+    (optimizer := sw.AdamW(table.parameters())).match_dense(table)
+    for step in range(3):
+        optimizer.zero_grad()
+        loss = sw.rows(table[0], [step]).sum()
+        loss.backward()
+        optimizer.step()
+    assert is_matched(table[0]) and not was_flushed(table[0])
