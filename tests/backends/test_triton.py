@@ -218,3 +218,11 @@ def test_a_shard_rounds_as_its_rows_do_in_the_whole_table(triton):
     calls.step(arrays, torch.arange(4), gradient[2::3], formula, None)
     calls.step(Arrays(expected, step=steps), torch.arange(12), gradient, formula, None)
     assert torch.equal(shard, expected[2::3]) and not torch.equal(expected, weight)
+
+
+def test_a_step_passes_over_rows_outside_the_table(triton):
+    """A step that never waits is launched before anyone has heard the verdict on its ids."""
+    memory = torch.zeros(6, 4)
+    table = Arrays(memory[1:4], step=torch.zeros((), dtype=torch.float64))
+    calls.step(table, torch.tensor([-1, 1, 3, 4]), torch.ones(4, 4), Formula(1.0), None)
+    assert memory[:, 0].tolist() == [0, 0, -1, 0, 0, 0]
