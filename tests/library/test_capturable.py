@@ -104,6 +104,8 @@ def test_replays_of_one_graph_give_the_eager_numbers(triton, name):
 
 @pytest.mark.parametrize("moments", ["full", "touched", "rowwise"])
 def test_offload_gives_the_same_bits_and_resumes(device, moments):
+    if device == "cpu":
+        pytest.skip("offload changes nothing on a CPU, so this would compare a run with itself")
     models = make_model(), make_model()
     offloaded, usual = (
         sw.Adam(model.parameters(), moments=moments, offload=model is models[0]) for model in models
@@ -114,7 +116,7 @@ def test_offload_gives_the_same_bits_and_resumes(device, moments):
         train(model, optimizer, batches(4, seed=5))
     assert_identical(*(model.state_dict() for model in models))
     table, bias = (offloaded.state[each]["exp_avg"] for each in (models[0][0].weight, models[0][2].bias))
-    assert table.is_cpu and table.is_pinned() == (device == "cuda") and bias.device.type == device
+    assert table.is_cpu and table.is_pinned() and bias.device.type == device
 
 
 def test_the_plan_counts_both_sides():
