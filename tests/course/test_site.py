@@ -94,12 +94,26 @@ def test_the_search_leads_from_a_whole_error_line_to_its_chapter(site, phone, sh
 
 
 @pytest.mark.parametrize("name", ["docs/errors.html", "notebooks/00_start_here.html"])
-def test_the_paste_box_agrees_with_the_notebook_on_every_wording(site, phone, pasted_errors, name):
+def test_the_paste_box_agrees_with_the_notebook_on_every_wording(
+    site, phone, pasted_errors, described_symptoms, name
+):
     phone.goto((site / name).as_uri())
-    for line in [*pasted_errors, *(line for problem in PROBLEMS for line in problem.lines), "sparse"]:
+    for line in [
+        *pasted_errors,
+        *described_symptoms,
+        *(line for problem in PROBLEMS for line in problem.lines),
+        "sparse",
+    ]:
         phone.get_by_placeholder("Paste your error").fill(line)
         assert offered(phone) == chapters(line), line
         assert phone.locator(".error-matches img").count() == 0
+
+
+def test_an_unknown_error_leads_to_the_index(site, phone):
+    phone.goto((site / "notebooks/00_start_here.html").as_uri())
+    phone.get_by_placeholder("Paste your error").fill("KeyError: 'shoe'")
+    phone.get_by_role("link", name="the whole index").click()
+    assert phone.locator("article h1").inner_text().startswith("Index of errors")
 
 
 def test_on_a_phone_or_a_laptop_no_page_scrolls_sideways_nor_does_code_or_an_error(site, phone):
