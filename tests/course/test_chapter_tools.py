@@ -43,13 +43,9 @@ def test_start_seeds_every_generator():
     assert all(a != b for a, b in zip(draws(1), draws(2), strict=True))
 
 
-@pytest.mark.parametrize(
-    ("variable", "size", "picked"), [("0", "small", 10), ("0", "full", 99), ("1", "full", 1)]
-)
-def test_a_chapter_can_shrink_its_data_for_the_interpreter(monkeypatch, variable, size, picked):
-    monkeypatch.setenv("TRITON_INTERPRET", variable)
+@pytest.mark.parametrize("size", ["small", "full"])
+def test_a_chapter_picks_by_its_size(size):
     run = course.Run("chapter", torch.device("cpu"), size, 0)
-    assert run.pick(small=10, full=99, interpreted=1) == picked
     assert run.pick(small="small", full="full") == size
 
 

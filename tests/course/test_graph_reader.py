@@ -384,7 +384,7 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
 
 def test_a_file_that_would_exhaust_memory_is_refused_unparsed(read, monkeypatch):
     monkeypatch.setattr(rows_module, "free_memory", lambda device: 10**8)
-    with pytest.raises(GraphError, match=r"edges\.txt: it needs 0.5 GB of memory, and 0.1 is free"):
+    with pytest.raises(GraphError, match=r"edges\.txt: it needs 0.7 GB of memory, and 0.1 is free"):
         read("a b\n" * 1_000_000)
 
 

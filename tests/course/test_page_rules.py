@@ -13,7 +13,6 @@ from sparsewise.course.saving import FOLDED
 CHAPTERS = sorted(Path(__file__).parents[2].glob("notebooks/*.ipynb"))
 LINES_TO_THE_FAILURE, LINES_IN_A_CELL, COLUMNS = 30, 22, 88  # blank lines do not count
 PLOT_CODE = r"\bmatplotlib\b|\bplt\.|\b(?:ax|axes|figure|sheet)\.\w+\(|\b(?:subplots|draw_table|Sheet)\("
-AWAITING_REWRITE = {"12"}
 
 
 def shown_code(cells):
@@ -54,10 +53,6 @@ def plot_code(cells):
     return [line for line in shown_lines(cells) if re.search(PLOT_CODE, line)]
 
 
-def interpreter_sizes(cells):
-    return [line for line in shown_lines(cells) if re.search(r"\binterpreted=|\brun\.interpreted\b", line)]
-
-
 def stacked_closures(cells):
     """Functions that return a function of their own, and partials that are given partials."""
     found = []
@@ -82,7 +77,6 @@ RULES = {
     long_cells: "x = 1\n" * 23,
     wide_lines: "x = " + "1" * 85,
     plot_code: "axes.plot(losses)",
-    interpreter_sizes: "steps = run.pick(small=9, full=99, interpreted=1)",
     stacked_closures: "def make():\n    def step(): pass\n    return step",
     no_way_on: "x = 1",
 }
@@ -92,8 +86,6 @@ RULES = {
 def test_the_chapter_keeps_the_page_rules(path):
     cells = nbformat.read(path, as_version=4).cells
     faults = [f"{rule.__name__}: {fault}" for rule in RULES for fault in rule(cells)]
-    if faults and path.name[:2] in AWAITING_REWRITE:
-        pytest.xfail("not yet rewritten")
     assert not faults, "\n".join(faults)
 
 

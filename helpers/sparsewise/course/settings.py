@@ -42,15 +42,8 @@ class Run:
     def full(self) -> bool:
         return self.size == "full"
 
-    @property
-    def interpreted(self) -> bool:
-        """Whether the GPU kernels run in Triton's interpreter, which is far too slow for the usual data."""
-        return os.environ.get("TRITON_INTERPRET") == "1"
-
-    def pick(self, *, small: T, full: T, interpreted: T | None = None) -> T:
-        """The value for this run's size, or a smaller one where the kernels are interpreted."""
-        if self.interpreted and interpreted is not None:
-            return interpreted
+    def pick(self, *, small: T, full: T) -> T:
+        """The value for this run's size."""
         return full if self.full else small
 
     def require_memory(self, n_bytes: float, what: str) -> None:

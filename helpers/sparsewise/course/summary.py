@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-FIGURES_SHOWN = 4
 LONGEST_TEXT = 200
 
 
@@ -38,15 +37,16 @@ def _machine_table(results: dict[str, Any]) -> list[str]:
 def _details(entry: dict[str, Any]) -> str:
     if "error" in entry:
         return entry["error"]
-    return ", ".join(list(_numbers(entry["figures"]))[:FIGURES_SHOWN])
+    return ", ".join(_numbers(entry["figures"]))
 
 
 def _numbers(figures: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    """
-    >>> list(_numbers({"rows": 12000, "ms": {"dense": 1 / 3}, "losses": [2, 1]}))
+    """Single numbers come before groups of them, since the line is cut short.
+
+    >>> list(_numbers({"ms": {"dense": 1 / 3}, "rows": 12000, "losses": [2, 1]}))
     ['rows = 12,000', 'ms dense = 0.3333']
     """
-    for name, value in figures.items():
+    for name, value in sorted(figures.items(), key=lambda item: isinstance(item[1], dict)):
         if isinstance(value, dict):
             yield from _numbers(value, f"{prefix}{name} ")
         elif isinstance(value, float):

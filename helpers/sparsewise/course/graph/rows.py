@@ -21,7 +21,7 @@ from .data import GraphError
 
 MAX_BYTES = 1_000_000_000
 MAX_TITLE_LINES = 50
-MEMORY_PER_LINE = 500  # bytes at the peak; see benchmarks/link_prediction.py
+MEMORY_PER_LINE = 700  # bytes at the peak; see benchmarks/link_prediction.py
 COMMENT = re.compile(r"\s*(?:(?:#+|%+|//)(?:\s+|$)|%%|```)")
 BRACKETED = re.compile(r"^\s*[(\[]([^()\[\]]*)[)\]],?\s*$")  # a printed tuple or list
 
