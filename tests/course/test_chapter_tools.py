@@ -146,13 +146,6 @@ def test_a_test_run_fails_on_an_error_at_either_end(monkeypatch, values):
         course.explore(draw_reciprocal, power=course.Slider([1, 2]), x=course.Slider(values, start=1))
 
 
-def test_a_sparse_table_is_drawn_as_stored():
-    figure, axes = plt.subplots()
-    course.draw_table(axes, torch.sparse_coo_tensor([[3, 1, 3]], torch.ones(3, 2), check_invariants=True))
-    assert [label.get_text() for label in axes.get_yticklabels()] == ["3", "1", "3"]
-    plt.close(figure)
-
-
 def test_tidy_leaves_what_reads_without_a_kernel():
     view = {saving.WIDGET_VIEW: {"model_id": "1"}, "text/plain": "widget"}
     outputs = [

@@ -1,7 +1,7 @@
 """What only the notebooks use: data, models, plots, sliders and exercises. Needs the `course` extra."""
 
 from sparsewise.course.exercises import Exercise, exercise
-from sparsewise.course.plots import COLORS, draw_table
+from sparsewise.course.plots import COLORS
 from sparsewise.course.settings import Run, start
 from sparsewise.course.sliders import Slider, explore
 from sparsewise.course.timing import median_ms, time_ms
@@ -12,7 +12,6 @@ __all__ = [
     "Exercise",
     "Run",
     "Slider",
-    "draw_table",
     "exercise",
     "expect_error",
     "explore",

@@ -1,11 +1,9 @@
-"""The look that all figures share, and the picture of a tiny table that many chapters draw."""
+"""The look that all figures share."""
 
 import io
 from typing import Any
 
 import matplotlib as mpl
-import torch
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
@@ -65,38 +63,3 @@ def use_style() -> None:
             "legend.frameon": False,
         }
     )
-
-
-def draw_table(
-    axes: Axes,
-    table: torch.Tensor,
-    title: str = "",
-    *,
-    limit: float | None = None,
-    height: int = 0,
-    digits: int = 2,
-) -> None:
-    """Draw a small matrix with its numbers. A sparse one shows its stored rows, labelled with their ids.
-
-    `limit` is the value that gets the deepest colour, and `height` the number of rows to leave room for:
-    give the same ones to tables that are compared.
-    """
-    table = table.detach().cpu()
-    if table.is_sparse:
-        ids, values = table._indices()[0].tolist(), table._values().double()
-    else:
-        ids, values = list(range(len(table))), table.double()
-    limit = limit or values.nan_to_num(0, 0, 0).abs().max().item() or 1.0
-    colours = mpl.colormaps["PuOr_r"].with_extremes(bad=RED)
-    axes.imshow(values.numpy(), cmap=colours, vmin=-2 * limit, vmax=2 * limit, aspect="auto")
-    for row, numbers in enumerate(values.tolist()):
-        for column, number in enumerate(numbers):
-            text = f"{round(number, digits) + 0.0:g}"  # + 0.0 turns -0 into 0
-            axes.text(column, row, text, ha="center", va="center", color="black" if number else "#999999")
-    axes.set(title=title, xlabel="column", ylabel="id of stored row" if table.is_sparse else "row")
-    axes.set_xticks(range(values.shape[1]))
-    axes.set_yticks(range(len(ids)), [str(id_) for id_ in ids])
-    axes.set_ylim(max(height, len(ids)) - 0.5, -0.5)
-    axes.grid(False)
-    axes.tick_params(length=0)
-    axes.spines[:].set_visible(False)
