@@ -62,7 +62,6 @@ def never_compiled(function: Function) -> Function:
     def run(*arguments: Any, **options: Any) -> Any:
         if is_dynamo_compiling():
             return disabled(*arguments, **options)
-        # Merely asking whether the compiler is watching would crash torch 2.7, whose getter loses a reference.
         compiler = set_compiler(None)
         try:
             return unguarded(function, (), arguments, options)

@@ -68,17 +68,16 @@ class Guarded(Lagging):
             return _torch.unguarded(func, (), args, kwargs)
         if func in _LOOKUPS and (output := _torch.unguarded(_LOOKUPS[func], (), args, kwargs)) is not None:
             return output
-        if func is F.linear and torch.compiler.is_compiling() and not _torch.is_exporting():
+        if func is F.linear and _has_stand_ins(args, kwargs) and not _torch.is_exporting():
             args, kwargs = _torch.map_only(Guarded, compiled.whole, (args, kwargs))  # it takes a view
         return _use(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        guarded = _guarded_in(args, kwargs)
-        if any(each.sparsewise_lag is None for each in guarded):
+        if _has_stand_ins(args, kwargs):
             return _on_stand_ins(func, args, kwargs or {})
         if _name(func) not in _BLIND:
-            for each in guarded:
+            for each in _guarded_in(args, kwargs):
                 _look_at(each, stacklevel=3)
         if torch.Tag.inplace_view in func.tags:  # it changes the tensor itself, so no alias will do
             with _torch.dispatch_disabled():
@@ -163,6 +162,10 @@ def _guarded_in(args: Any, kwargs: Any) -> list[Guarded]:
     return [each for each in _torch.leaves((args, kwargs)) if isinstance(each, Guarded)]
 
 
+def _has_stand_ins(args: Any, kwargs: Any) -> bool:
+    return any(each.sparsewise_lag is None for each in _guarded_in(args, kwargs))
+
+
 def _look_at(tensor: Guarded, stacklevel: int) -> None:
     lag = tensor.sparsewise_lag
     if lag is None or lag.arrays is None:
@@ -231,7 +234,7 @@ def _on_stand_ins(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in ("detach", "alias"):
         return _stand_in_for(func(args[0].twin))
     reads = name not in _BLIND and not _torch.is_exporting()
-    if reads and not any(map(_torch.is_being_differentiated_ahead, _guarded_in(args, kwargs))):
+    if reads and _torch.backward_pass() == -1:
         # Autograd itself forbids writing to a view of a parameter.
         is_writable_view = func.is_view and not (args[0].requires_grad and torch.is_grad_enabled())
         if is_writable_view or _guarded_in(_torch.written_by(func, args, kwargs), ()):

@@ -31,15 +31,19 @@ class _SparseWhileTrained(nn.Embedding):
     """Adapters such as PEFT's freeze a layer, and copy its `sparse` to a table that takes no sparse gradient."""
 
     __jit_unused_properties__ = ["sparse"]  # noqa: RUF012
+    _is_sparse = True  # the compiler cannot read an entry of `__dict__` that a property hides
 
     @property
     def sparse(self) -> bool:
         weight = self._parameters.get("weight")
-        return is_set_sparse(self) and (weight is None or weight.requires_grad)
+        return self._is_sparse and (weight is None or weight.requires_grad)
 
     @sparse.setter
     def sparse(self, sparse: bool) -> None:
-        self.__dict__["sparse"] = sparse
+        self.__dict__["sparse"] = self._is_sparse = sparse
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_is_sparse": state["sparse"]})
 
 
 class Embedding(_SparseWhileTrained):
@@ -75,7 +79,7 @@ class Embedding(_SparseWhileTrained):
             self.max_norm,
             self.norm_type,
             self.scale_grad_by_freq,
-            is_set_sparse(self),
+            self._is_sparse,
         )
 
 

@@ -77,7 +77,7 @@ def sparsify(model: nn.Module) -> Sparsified:
                 layer.sparse = True
                 changed.append(name)
         if type(layer) is nn.Embedding and layer.sparse:
-            layer.__class__ = layers.SparsifiedEmbedding
+            layer.__class__, layer.sparse = layers.SparsifiedEmbedding, True
     return changed
 
 
