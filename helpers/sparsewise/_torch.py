@@ -130,6 +130,13 @@ def reconnect_gradient_hooks(parameter: Tensor) -> None:
     parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
 
 
+def mark_parameters_changed(module: torch.nn.Module) -> None:
+    """Older compilers check a module's parameters anew only after a write to their dict."""
+    held = dict(module._parameters)
+    module._parameters.update(dict.fromkeys(held))
+    module._parameters.update(held)
+
+
 def hidden_from_ddp(model: torch.nn.Module) -> set[str]:
     return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
 

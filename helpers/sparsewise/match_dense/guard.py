@@ -109,7 +109,9 @@ class Guarded(Lagging):
     def __tensor_unflatten__(inner: dict[str, Tensor], _: None, shape: Any, strides: Any) -> Tensor:
         if not _torch.holds_data(twin := inner["twin"]):
             return _stand_in_for(twin)
-        if (lag := _lent.get(_torch.address_of_storage(twin))) is not None:  # a graph returns the table detached
+        if (
+            lag := _lent.get(_torch.address_of_storage(twin))
+        ) is not None:  # a graph returns the table detached
             lag.flush()
         return twin
 

@@ -29,6 +29,8 @@ def match(parameter: Tensor, table: Table) -> Lag:
         owner.let_go()
         guard(parameter, lag)
         owner.connect()
+        for module in table.holders:
+            _torch.mark_parameters_changed(module)
     return lag
 
 

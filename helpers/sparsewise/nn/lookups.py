@@ -22,8 +22,13 @@ from sparsewise.table.shard import shard_of
 _ID_DTYPES = (torch.int64, torch.int32)
 
 
+def _is_compiling(weight: Tensor) -> bool:
+    """Older versions of torch do not say so while they trace with a guarded table's stand-in."""
+    return torch.compiler.is_compiling() or "_stand_in" in weight.__dict__
+
+
 def _gather(weight: Tensor, ids: Tensor, padding: int) -> Tensor:
-    if torch.compiler.is_compiling():
+    if _is_compiling(weight):
         return compiled.gather(weight, ids, padding)
     return _summable(eager.look_up(weight, ids, padding))
 
@@ -69,7 +74,7 @@ def as_ids(index: Tensor | slice | int | Sequence[int], table: Tensor) -> Tensor
 
 def _is_ours(weight: Tensor, ids: Tensor) -> bool:
     """Any other lookup is left to torch."""
-    if torch.compiler.is_compiling():
+    if _is_compiling(weight):
         return not (_torch.is_exporting() or hasattr(weight, "device_mesh")) and ids.layout is torch.strided
     return passes_gate(memory_of(weight), ids) and not _needs_dense(weight)
 
@@ -157,7 +162,7 @@ def sparse_embedding_bag(
         per_sample_weights = None if per_sample_weights is None else per_sample_weights.values()
     if (padding := _padding_row(input, weight, padding_idx, max_norm, norm_type)) is None:
         return None
-    compiling = torch.compiler.is_compiling()
+    compiling = _is_compiling(weight)
     bags = None if compiling else _bags(input, weight, offsets, mode, per_sample_weights, include_last_offset)
     if bags is not None and (pooled := eager.look_up(weight, input, padding, bags)) is not None:
         return _summable(pooled)

@@ -121,7 +121,9 @@ class Combined(Optimizer):
 
     @uninterrupted
     def _step(self, optimizers: list[Optimizer]) -> None:
-        verdict: dict[str, Any] = {name: vars(self)[name] for name in ("grad_scale", "found_inf") if name in vars(self)}
+        verdict: dict[str, Any] = {
+            name: vars(self)[name] for name in ("grad_scale", "found_inf") if name in vars(self)
+        }
         for optimizer in optimizers:
             vars(optimizer).update(verdict)  # as GradScaler gave it to this one
             try:

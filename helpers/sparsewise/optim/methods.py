@@ -49,6 +49,8 @@ class SparseOptimizer(_Stepper):
             raise ValueError(
                 "The model holds none of this optimizer's parameters. Pass the model that it trains."
             )
+        for parameter, table, _ in entries:
+            table.holders.update(held[parameter])
         for parameter, table in tables:  # now, so that the first lookup takes the same path as all later ones
             stepping.match(parameter, table)
             for layer in held[parameter]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsewise import _torch
 from sparsewise.backends.protocol import Arrays, Backend
@@ -39,6 +40,7 @@ class Table:
         self.chosen: Tensor | None = None  # a mask of the whole table's rows that train
         self.trainable: Tensor | None = None  # the part of it that this rank holds
         self.lag: Lag | None = None
+        self.holders: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # known under `match_dense`
         self.offloaded: Offloaded | None = None
         self.checked: object = None  # a step's note of what it found fit
         self._fields: dict[str, str] = {}  # name in `Arrays` -> key in the state
