@@ -14,6 +14,8 @@ from sparsewise.course.ranks import LOOPBACK, Ranks
 
 ROWS, STEPS = 200, 24
 
+pytestmark = pytest.mark.filterwarnings("ignore:Under match_dense")  # these runs look at every step
+
 
 class Model(nn.Module):
     def __init__(self, sparse=True, dtype=torch.float32, norm=nn.Identity):

@@ -95,7 +95,7 @@ class Deal:
         self.meet("save")
         whole = per_row.new_empty(self.row_count, *per_row.shape[1:], device="meta")
         block = self._block(self.first_row)
-        mesh = DeviceMesh.from_group(dist.GroupMember.WORLD, self.device.type)
+        mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
         outline = DTensor.from_local(
             whole[block.start : block.stop], mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
         )

@@ -28,7 +28,7 @@ _SMALL = 1 << 18  # dense gradients with fewer elements share one all-reduce
 @torch.no_grad()
 def average_gradients(parameters: list[Tensor], group: dist.ProcessGroup, device: torch.device) -> None:
     """Give each parameter the mean gradient: dense if any rank's is, None if every rank's is, else sparse."""
-    stored = {p: rows_and_values(p.grad) for p in parameters if p.grad is not None and _has_rows(p.grad)}
+    stored = {p: rows_and_values(p.grad) for p in parameters if p.grad is not None and p.grad.sparse_dim()}
     held = [
         len(stored[p][1]) if p in stored else _NO_GRADIENT if p.grad is None else _DENSE for p in parameters
     ]
@@ -51,10 +51,6 @@ def average_gradients(parameters: list[Tensor], group: dist.ProcessGroup, device
             table.grad = as_gradient(rows, sums.to(table.dtype), table.shape)
     for bucket in _buckets(dense):
         _average_densely(bucket, group)
-
-
-def _has_rows(gradient: Tensor) -> bool:
-    return gradient.is_sparse and gradient.sparse_dim() > 0
 
 
 def _gather_rows(
