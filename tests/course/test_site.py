@@ -89,7 +89,7 @@ def test_the_search_leads_from_a_whole_error_line_to_its_chapter(site, phone, sh
             phone.keyboard.press("Enter")
         assert offered(phone) == chapters(line) != []
         assert not phone.get_by_text("did not match").is_visible()
-    phone.locator(".error-match a").click()
+    phone.locator(".error-match a").first.click()
     assert phone.locator("article h1").inner_text().startswith("06")
 
 
@@ -117,7 +117,7 @@ def test_an_unknown_error_leads_to_the_index(site, phone):
 
 
 def test_on_a_phone_or_a_laptop_no_page_scrolls_sideways_nor_does_code_or_an_error(site, phone):
-    boxes = "html, .cell_input pre, article blockquote, #if-you-came-with-an-error .table-wrapper"
+    boxes = "html, .cell_input pre, article blockquote, #if-you-came-with-a-problem .table-wrapper"
     too_wide = "boxes => boxes.filter(box => box.scrollWidth > box.clientWidth + 1).map(box => box.tagName)"
     for page in [site / "README.html", *site.glob("docs/*.html"), *site.glob("notebooks/*.html")]:
         phone.goto(page.as_uri())

@@ -56,7 +56,7 @@ document.addEventListener("DOMContentLoaded", () => {
     results.before(matches);
   }
 
-  const introduction = document.querySelector("#index-of-errors > p, #if-you-came-with-an-error > p");
+  const introduction = document.querySelector("#index-of-errors > p, #if-you-came-with-a-problem > p");
   if (introduction) {
     const prompt = "Paste your error here, or say what you see";
     const box = element("textarea", { className: "error-box", placeholder: prompt, ariaLabel: prompt });
