@@ -63,8 +63,8 @@ def ours(work: Tables, make_tables: Callable[[Tables], nn.Module], sharded: bool
     model = with_head(work, make_tables(work))
     if sharded:
         sw.distributed.shard(model)
-    groups = [{"params": model[0].parameters(), "moments": "rowwise"}, {"params": model[2].parameters()}]
-    return stepping(sw.distributed.wrap(model), sw.Adagrad(groups, lr=RATE))
+    tables, head = {"params": model[0].parameters(), "moments": "rowwise"}, {"params": model[2].parameters()}
+    return stepping(sw.distributed.wrap(model), sw.Adagrad([tables, head], lr=RATE))
 
 
 def torchrec_step(work: Tables) -> Step:
@@ -145,7 +145,7 @@ def sorted_by_frequency(work: Tables) -> Tensor:
 
 def bytes_held(rank: int, work: Tables, sharded: bool) -> int:
     """The memory under the table and under Adam's state, after a step."""
-    tables = collection(work, "meta" if sharded else "cpu")
+    tables: Any = collection(work, "meta" if sharded else "cpu")
     if sharded:
         sw.distributed.shard(tables)
     optimizer = sw.Adam(tables.parameters())

@@ -57,11 +57,11 @@ def rows_sent(by_rank: Sequence[tuple[Tensor, Tensor]]) -> Figure:
         top = 4.8 * rank
         owns.append(sheet.grid(own, 0, top + 0.5, f"rank {rank}'s own rows", ORANGE, limit=3))
         means.append(sheet.grid(mean, 11, top, f"the mean, on rank {rank}", BLUE, limit=3))
-    for sender, own in enumerate(owns):
+    for sender, own_area in enumerate(owns):
         for receiver, mean_area in enumerate(means):
             kept = sender == receiver
             sheet.arrow(
-                own.right, mean_area.left, "kept" if kept else "", GREY if kept else BLUE, dashed=kept
+                own_area.right, mean_area.left, "kept" if kept else "", GREY if kept else BLUE, dashed=kept
             )
     sheet.text("ids and rows\nare sent", 1.6, 3.3, BLUE, size=10)
     return sheet.finish()
