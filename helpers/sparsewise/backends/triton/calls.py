@@ -54,9 +54,7 @@ def _admit(kind: Kind) -> Any:
                 selfcheck.check(plan := Plan(unchecked.pop()))
             except torch.OutOfMemoryError:
                 raise
-            except (
-                Exception
-            ) as error:  # no C compiler, an old card, a wrong result: each fails in its own way
+            except Exception as error:  # no C compiler, an old card, a wrong result
                 problems[device] = f"Triton's kernels fail on {device} ({type(error).__name__}: {error})."
                 if not _forced.get(device):
                     warnings.warn(f"{problems[device]} sparsewise uses plain torch there.", stacklevel=2)

@@ -36,9 +36,8 @@ class Kind(NamedTuple):
 
     call: str
     table: Form
-    dtypes: tuple[
-        Any, ...
-    ]  # of a lookup's ids, keys, bounds and scales; of a step's rows, gradient, rate and skip
+    # Of a lookup's ids, keys, bounds and scales, or of a step's rows, gradient, rate and skip.
+    dtypes: tuple[Any, ...]
     learning: bool = False
     mean: bool = False
 
@@ -105,10 +104,8 @@ class Plan:
 
     def gather(self, table: Arrays, ids: Tensor, padding: int, learning: bool, wait: bool) -> Any:
         (row_count, *row_shape), ids, count = table.weight.shape, ids.contiguous(), ids.numel()
-        notes, output = (
-            self.note(ids, None, row_count, padding),
-            table.weight.new_empty((*ids.shape, *row_shape)),
-        )
+        notes = self.note(ids, None, row_count, padding)
+        output = table.weight.new_empty((*ids.shape, *row_shape))
         self._gather(count, *_rows_of(table), ids, output, count, row_count)
         return output, self.groups(notes, ids, row_count, wait)  # the wait comes after every launch
 

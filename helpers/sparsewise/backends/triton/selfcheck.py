@@ -49,8 +49,8 @@ def _compare(what: str, all_found: Any, all_expected: Any) -> None:
                 raise ArithmeticError(f"on a test table, {what} differ from plain torch's")
 
 
-def _table(form: Form) -> tuple[Arrays, Formula]:
-    """If it lags, all rows but the last are behind, and the next step begins with a sweep."""
+def _table(form: Form, missed_steps: int = 2) -> tuple[Arrays, Formula]:
+    """If it lags, all rows but the last are behind."""
     formula = Formula(0.5, decay=0.0625, eps=0.5, square_keep=0.875, square_gain=0.125, velocity_keep=0.5)
     if "mean" in form.moments:
         formula = formula._replace(mean_keep=0.75, mean_gain=0.25, gradient_share=0.0, mean_share=1.0)
@@ -64,41 +64,32 @@ def _table(form: Form) -> tuple[Arrays, Formula]:
     table = Arrays(
         _random(_ROWS, form.width, dtype=form.dtype), step=torch.zeros((), dtype=torch.float64), **state
     )
-    for _ in range(SWEEP_EVERY * form.lags):
+    for _ in range(missed_steps * form.lags):
         reference.step(table, torch.tensor([_ROWS - 1]), _random(1, form.width), formula, None)
     return table, formula
 
 
 def _check_lookup(plan: Plan, form: Form) -> None:
-    (call, _, (ids_dtype, _, bounds_dtype, scales_dtype), learning, mean), (table, _) = (
-        plan.kind,
-        _table(form),
-    )
+    call, _, (ids_dtype, _, bounds_dtype, scales_dtype), learning, mean = plan.kind
+    table, _ = _table(form)
     for count in FEW_IDS + 9, 3 * _ROWS:  # each way of sorting
         ids, bounds = torch.randint(_ROWS, (count,), generator=_generator), torch.tensor([0, 3, 3, count])
         ids[1], ids[::2] = _PADDING, _ROWS - 1  # the last row's run crosses chunks
-        sent_ids, sent_bounds = (
-            _sent(ids, form, ids_dtype),
-            bounds_dtype and _sent(bounds, form, bounds_dtype),
-        )
+        sent_ids = _sent(ids, form, ids_dtype)
+        sent_bounds = bounds_dtype and _sent(bounds, form, bounds_dtype)
         notes = torch.where(ids == _PADDING, _ROWS, ids)
         if learning:
             keys, order = notes.sort(stable=True)
             notes = torch.cat([ids[:1], keys, order, ((keys != keys.roll(1)) & (keys < _ROWS)).cumsum(0)])
         _compare("the ids", found := plan.note(sent_ids, sent_bounds, _ROWS, _PADDING), notes)
-    groups, (rows, _) = (
-        plan.groups(found, sent_ids, _ROWS, True),
-        reference.gather(table, ids, -1, False, True),
-    )
+    groups = plan.groups(found, sent_ids, _ROWS, True)
+    rows, _ = reference.gather(table, ids, -1, False, True)
     addends = upstream = _random(count, form.width, dtype=form.dtype)
     if call == "gather":
         _compare("the rows", plan.gather(_sent(table, form), sent_ids, _PADDING, learning, True)[0], rows)
     elif call == "pool":
-        scales, bag, counted = (
-            _random(count, dtype=scales_dtype or torch.float32),
-            torch.repeat_interleave(bounds.diff()),
-            ids != _PADDING,
-        )
+        scales = _random(count, dtype=scales_dtype or torch.float32)
+        bag, counted = torch.repeat_interleave(bounds.diff()), ids != _PADDING
         bags = Bags(sent_bounds, scales_dtype and _sent(scales, form), mean)
         output, groups = plan.pool(_sent(table, form), sent_ids, bags, _PADDING, learning, True)
         shares = counted.float() * (scales if scales_dtype else 1)
@@ -113,7 +104,9 @@ def _check_lookup(plan: Plan, form: Form) -> None:
 
 
 def _check_step(plan: Plan, form: Form) -> None:
-    (table, formula), rows = _table(form), torch.tensor([2, 5, _ROWS - 1])
+    # So that the step begins with a sweep. Each missed step adds some milliseconds to the check.
+    table, formula = _table(form, SWEEP_EVERY) if plan.kind.call == "step" else _table(form)
+    rows = torch.tensor([2, 5, _ROWS - 1])
     sent, sent_rows = _sent(table, form), _sent(rows, form, plan.kind.dtypes[0])
     if plan.kind.call == "catch_up":
         plan.catch_up(sent, sent_rows)
