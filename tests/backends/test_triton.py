@@ -157,7 +157,7 @@ def test_a_wrong_catch_up_is_found_in_a_capturable_step_with_fillers(triton, unc
     with pytest.warns(UserWarning, match="updated rows"):
         train(ours, optimizer, [(ids, torch.ones(4, 3))])
     train(theirs, dense, [(ids, torch.ones(4, 3))])
-    torch.testing.assert_close(ours.weight.detach(), theirs.weight)
+    torch.testing.assert_close(ours.weight.detach(), theirs.weight.detach())
 
 
 def test_the_check_leaves_the_random_state_and_ignores_torchs_defaults(unchecked, monkeypatch):
