@@ -252,16 +252,16 @@ def address_of_storage(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def _users_of_storage(tensor: Tensor) -> int:
-    return torch._C._storage_Use_Count(address_of_storage(tensor))
+def _count_users(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
 
 
-_ALONE = _users_of_storage(torch.empty(1, device="cpu"))
+_ALONE = _count_users(torch.UntypedStorage(1, device="cpu")) + 1
 
 
-def count_aliases(tensor: Tensor) -> int:
-    """How many other tensors share its memory."""
-    return _users_of_storage(tensor) - _ALONE
+def count_aliases(storage: torch.UntypedStorage) -> int:
+    """How many tensors use it, besides the first."""
+    return _count_users(storage) - _ALONE
 
 
 def gradient_edge(tensor: Tensor) -> Any:

@@ -16,7 +16,7 @@ def uninterrupted(function: Function) -> Function:
     @functools.wraps(function)
     def run(*arguments: Any, **options: Any) -> Any:
         handler = _signal.getsignal(_signal.SIGINT)
-        if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        if not callable(handler) or threading.get_ident() != threading.main_thread().ident:
             return function(*arguments, **options)
         held: list[tuple[Any, ...]] = []
         _signal.signal(_signal.SIGINT, lambda *received: held.append(received))

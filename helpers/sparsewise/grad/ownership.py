@@ -103,9 +103,9 @@ class Owner:
         return self.capturable_in is not None and self.capturable_in() is not None
 
     def receive(self, gradient: Tensor) -> None:
-        if not _torch.holds_data(gradient):
-            return
         if not summing.claim(gradient):
+            if not _torch.holds_data(gradient):
+                return
             self.parameter.grad = summing.summed_copy(gradient, self._may_wait(gradient))
         self.passes += 1
         if self.passes > 1 or _torch_cannot_add(gradient):

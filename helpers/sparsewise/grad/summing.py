@@ -19,7 +19,7 @@ def as_gradient(
     rows: Tensor, values: Tensor, shape: torch.Size, coalesced: bool = True, *, hand_over: bool = False
 ) -> Tensor:
     """Of a backend's sums. With `hand_over`, the first parameter that it reaches takes it without a copy."""
-    if hand_over and _torch.holds_data(values):
+    if hand_over:
         _handed_over[values.untyped_storage()] = coalesced
     return _torch.sparse_tensor(rows, values, shape, coalesced)
 

@@ -35,15 +35,17 @@ def past_the_guard(tensor: Tensor) -> Tensor:
 
 def up_to_date(tensor: Tensor) -> Tensor:
     """Its memory with no row lagging, in a plain tensor."""
-    if (lag := lag_of(tensor)) is not None:
-        lag.flush()
+    if (lag := lag_of(tensor)) is None:
+        return tensor
+    lag.flush()
     return past_the_guard(tensor)
 
 
 def memory_of(tensor: Tensor) -> Tensor:
     """What the gate should judge in its place."""
-    lag = lag_of(tensor)
-    return past_the_guard(tensor) if lag is None or lag.arrays is None else lag.arrays.weight
+    if (lag := lag_of(tensor)) is None:
+        return tensor
+    return past_the_guard(tensor) if (arrays := lag.arrays) is None else arrays.weight
 
 
 class Lag:

@@ -21,11 +21,12 @@ from sparsewise.table.state import Table
 
 def match(parameter: Tensor, table: Table) -> Lag:
     """Guard the parameter. A Lag outlives its optimizer, so that earlier views of the table stay guarded."""
-    lag = table.lag = lag_of(parameter) or table.lag or Lag()
+    held = lag_of(parameter)
+    lag = table.lag = held or table.lag or Lag()
     if lag.table() is not table:
         lag.forget()
         lag.table = weakref.ref(table)
-    if lag_of(parameter) is None and (owner := owner_of(parameter)) is not None:
+    if held is None and (owner := owner_of(parameter)) is not None:
         owner.let_go()
         guard(parameter, lag)
         owner.connect()
@@ -43,7 +44,7 @@ def step(
     formula: Formula,
     skip: Tensor | None,
 ) -> None:
-    lag, tensors = match(parameter, table), table.moments.tensors().values()
+    lag, tensors = match(parameter, table), table.tensors()
     with lag.lock:
         if lag.arrays is None:
             backlog = Backlog.empty(len(parameter), table.state["step"].device, table.trainable)
@@ -65,12 +66,12 @@ def _is_exposed(lag: Lag, arrays: Arrays, tensors: list[Tensor]) -> bool:
     """Whether anything could read the lagging memory with no guard in its way."""
     views = list(lag.views.values()) if lag.views else []
     for tensor in tensors:
-        if lag_of(tensor) is not lag or (tensor.is_cpu and tensor.is_shared()):
+        storage = tensor.untyped_storage()
+        if lag_of(tensor) is not lag or (tensor.is_cpu and storage.is_shared()):
             return True
-        if others := _torch.count_aliases(tensor) - 1:  # one is the lag's own
-            storage = _torch.address_of_storage(tensor)
+        if others := _torch.count_aliases(storage) - 1:  # one is the lag's own
             guarded = [each for each in views if each is not tensor and lag_of(each) is lag]
-            if others > sum(_torch.address_of_storage(each) == storage for each in guarded):
+            if others > sum(each.untyped_storage() is storage for each in guarded):
                 return True
     held_natively = any(map(_torch.is_held_natively, tensors + views))
     return held_natively or any(each is not arrays for each in lag.in_graphs)

@@ -38,11 +38,11 @@ class RowStep:
         is_table = gradient.is_sparse or table.trainable is not None
         self.lags = matched and is_table and parameter.dim() > 0
         self.offload = bool(group.get("offload")) and (is_table or table.offloaded is not None)
-        self.purpose = self.backend, self.lags, self.offload, rule.roles(group)
+        self.purpose = self.backend, self.lags, self.offload, (roles := rule.roles(group))
         self.is_new = not self.is_real or table.checked != (self.purpose, table.outline(parameter))
         self.moments = table.moments
         if self.is_new:
-            choice = group["moments"] if is_table and rule.roles(group) else "full"
+            choice = group["moments"] if is_table and roles else "full"
             self.moments = table.storage(parameter, group, choice)
             self.roles = rule.kept_roles(group, self.moments.name)
             check_fit(parameter, self.moments)

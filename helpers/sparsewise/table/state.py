@@ -107,6 +107,10 @@ class Table:
         if "slots" in state:
             self._fields["slots"] = "slots"
 
+    def tensors(self) -> list[Tensor]:
+        """What a step writes besides the parameter and the count."""
+        return [self.state[key] for key in self._fields.values()]
+
     def arrays(self, parameter: Tensor) -> Arrays:
         """With no row lagging."""
         fields: dict[str, Any] = {field: up_to_date(self.state[key]) for field, key in self._fields.items()}

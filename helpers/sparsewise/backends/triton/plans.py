@@ -100,7 +100,7 @@ class Plan:
                     raise out_of_range(ids, row_count)
                 return None
         # The second is empty: its shape carries the number of rows that the sums will have.
-        return (notes, notes.new_empty((room, 0))) if self.kind.learning else ()
+        return (notes, notes.new_empty(room, 0)) if self.kind.learning else ()
 
     def gather(self, table: Arrays, ids: Tensor, padding: int, learning: bool, wait: bool) -> Any:
         (row_count, *row_shape), ids, count = table.weight.shape, ids.contiguous(), ids.numel()
@@ -157,7 +157,7 @@ def sum_groups(values: Tensor, shape: torch.Size, padding: int, groups: Any) -> 
     notes = groups[0].contiguous()  # a saved-tensor hook may have repacked them
     bags = [each if each is None else each.contiguous() for each in groups[2:]]
     count, room, row_shape = notes.numel() // 3, groups[1].shape[0], shape[1:]
-    rows, sums = notes.new_empty((1, room), dtype=torch.int64), values.new_empty((room, *row_shape))
+    rows, sums = notes.new_empty(1, room, dtype=torch.int64), values.new_empty(room, *row_shape)
     if room:
         values = values.clone() if values.data_ptr() % 16 else values  # too rare for kernels of its own
         chunks, width = -(-count // summing.CHUNK.value), row_shape.numel()
