@@ -14,7 +14,7 @@ from sparsewise.optim._optimizers import SGD, Adagrad, Adam, AdamW, RMSprop
 from sparsewise.optim.combine import combine
 from sparsewise.optim.memory import plan_memory
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 _released.keep_importable()
 
 __all__ = [
