@@ -63,8 +63,9 @@ def ours(work: Tables, make_tables: Callable[[Tables], nn.Module], sharded: bool
     model = with_head(work, make_tables(work))
     if sharded:
         sw.distributed.shard(model)
-    tables, head = {"params": model[0].parameters(), "moments": "rowwise"}, {"params": model[2].parameters()}
-    return stepping(sw.distributed.wrap(model), sw.Adagrad([tables, head], lr=RATE))
+    tables: dict[str, Any] = {"params": model[0].parameters(), "moments": "rowwise"}
+    optimizer = sw.Adagrad([tables, {"params": model[2].parameters()}], lr=RATE)
+    return stepping(sw.distributed.wrap(model), optimizer)
 
 
 def torchrec_step(work: Tables) -> Step:
