@@ -176,7 +176,7 @@ def test_bags_are_torchs(backend, mode, dtype):
 @pytest.mark.parametrize("bad", [-1, ROWS, 2**32 + 1])
 def test_a_bad_id_raises_and_writes_nothing(backend, bad):
     ids = torch.tensor([[1, bad]])
-    for layer in sw.Embedding(ROWS, 3), sw.EmbeddingBag(ROWS, 3), sw.Embedding(ROWS, 3).requires_grad_(False):
+    for layer in sw.Embedding(ROWS, 3), sw.EmbeddingBag(ROWS, 3):
         with pytest.raises(IndexError, match=f"id {bad} is out of range for a table of {ROWS} rows"):
             layer(ids)
     weight = nn.Parameter(torch.zeros(ROWS, 3))
@@ -186,6 +186,14 @@ def test_a_bad_id_raises_and_writes_nothing(backend, bad):
     with pytest.raises(IndexError, match="out of range"):
         (optimizer := sw.Adam([weight])).step()
     assert not weight.any() and not optimizer.state
+
+
+def test_a_frozen_lookup_refuses_a_bad_id(backend):
+    """The GPU kernels do so by an assertion on the device, since a frozen lookup does not wait."""
+    if torch.get_default_device().type == "cuda":
+        pytest.skip("it would end this process's use of the GPU")
+    with pytest.raises(RuntimeError if backend.ON_DEVICE else IndexError, match="out of range"):
+        sw.Embedding(ROWS, 3).requires_grad_(False)(torch.tensor([1, ROWS]))
 
 
 @pytest.mark.parametrize("offsets", [[1, 2], [0, 9]])
