@@ -235,7 +235,7 @@ def in_plain_context(work: Callable[..., Result], *arguments: Any) -> Result:
         return work(*arguments)
     keys = map(torch._C.DispatchKeySet.from_raw_repr, (_USUAL_CONTEXT, _AUTOCAST | _PYTHON_MODES))
     with contextlib.ExitStack() as outside:
-        outside.enter_context(torch._C.DisableTorchFunction())
+        outside.enter_context(functions_disabled())
         outside.callback(torch._C._set_tracing_state, torch._C._get_tracing_state())  # type: ignore[attr-defined]
         torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
         outside.enter_context(torch._C._ForceDispatchKeyGuard(*keys))

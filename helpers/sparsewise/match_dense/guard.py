@@ -25,6 +25,7 @@ _LOOKUPS: dict[Any, Any] = {
     F.embedding: lookups.sparse_embedding,
     F.embedding_bag: lookups.sparse_embedding_bag,
 }
+_ACCESSORS = ("__get__", "__set__", "__delete__")
 _VIEWING_ATTRIBUTES = ("data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__")
 # A name that is missing here costs time, and never a wrong result. `is_complex` must be missing: it is
 # all that DataParallel asks before it copies the table in C++.
@@ -43,12 +44,12 @@ _lent: weakref.WeakValueDictionary[int, Lag] = weakref.WeakValueDictionary()  # 
 
 def _name(func: Any) -> str:
     name = getattr(func, "__name__", "")
-    return func.__self__.__name__ if name in ("__get__", "__set__", "__delete__") else name.partition(".")[0]
+    return func.__self__.__name__ if name in _ACCESSORS else name.partition(".")[0]
 
 
 def _is_blind(func: Any, args: Any) -> bool:
     name = _name(func)
-    if getattr(func, "__name__", "") in ("__get__", "__set__", "__delete__"):
+    if getattr(func, "__name__", "") in _ACCESSORS:
         return name not in _VIEWING_ATTRIBUTES
     return name in _BLIND or (name in _CONVERSIONS and not isinstance(args[0], Guarded))
 
@@ -109,9 +110,8 @@ class Guarded(Lagging):
     def __tensor_unflatten__(inner: dict[str, Tensor], _: None, shape: Any, strides: Any) -> Tensor:
         if not _torch.holds_data(twin := inner["twin"]):
             return _stand_in_for(twin)
-        if (
-            lag := _lent.get(_torch.address_of_storage(twin))
-        ) is not None:  # a graph returns the table detached
+        # A graph is returning the table, detached.
+        if (lag := _lent.get(_torch.address_of_storage(twin))) is not None:
             lag.flush()
         return twin
 

@@ -111,7 +111,7 @@ class Lag:
     def _flush(self) -> None:
         with self.lock:
             if (arrays := self.arrays) is not None:
-                _torch.in_plain_context(_catch_up_all, self.backend, arrays)
+                _torch.in_plain_context(catch_up_all, self.backend, arrays)
                 # A replay runs no Python, so rows may fall behind again at any time.
                 self.arrays = arrays if any(arrays is each for each in self.in_graphs) else None
 
@@ -124,7 +124,7 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _catch_up_all(backend: Backend, arrays: Arrays) -> None:
+def catch_up_all(backend: Backend, arrays: Arrays) -> None:
     weight = arrays.weight
     for rows in in_chunks(torch.arange(len(weight), device=weight.device), weight):
         backend.catch_up(arrays, rows)

@@ -14,8 +14,9 @@ from sparsewise.backends.backlog import Backlog
 from sparsewise.backends.formula import Formula
 from sparsewise.backends.protocol import Arrays, Backend
 from sparsewise.grad.ownership import owner_of
+from sparsewise.match_dense import flush
 from sparsewise.match_dense.guard import FLUSHES_BEFORE_WARNING, guard
-from sparsewise.match_dense.lag import Lag, lag_of, up_to_date
+from sparsewise.match_dense.lag import Lag, lag_of
 from sparsewise.table.state import Table
 
 
@@ -49,7 +50,7 @@ def step(
         if lag.arrays is None:
             backlog = Backlog.empty(len(parameter), table.state["step"].device, table.trainable)
             for tensor in tensors:
-                up_to_date(tensor)  # another optimizer may have left it lagging
+                flush(tensor)  # another optimizer may have left it lagging
                 guard(tensor, lag)
             lag.backend, lag.arrays = backend, table.arrays(parameter)._replace(backlog=backlog)
         elif lag.flushes_in_a_row < FLUSHES_BEFORE_WARNING:
@@ -103,8 +104,7 @@ class _FlushBeforeScripting:
 
     def __call__(self) -> Any:
         layer: Any = self.layer()
-        if (lag := lag_of(layer.weight)) is not None:
-            lag.flush()
+        flush(layer.weight)
         return layer
 
     def __reduce__(self) -> Any:

@@ -34,7 +34,7 @@ def write(saved: dict[str, Any], entries: list[tuple[Tensor, Table, Group]], mat
     for index, (parameter, table, _) in enumerate(entries):
         moments = moments_of(parameter, saved["state"].get(index, {}), table.keys)
         if state := moments.for_saving():
-            states[index] = _spread(moments, shard) if (shard := shard_of(parameter)) else state
+            states[index] = _spread(state, moments, shard) if (shard := shard_of(parameter)) else state
         if table.chosen is not None:
             masks[index] = table.chosen
         if sizes := _tables_in(parameter):
@@ -49,9 +49,8 @@ def write(saved: dict[str, Any], entries: list[tuple[Tensor, Table, Group]], mat
     return saved | {"state": states, "sparsewise": header}
 
 
-def _spread(moments: Full, shard: Shard) -> State:
+def _spread(state: State, moments: Full, shard: Shard) -> State:
     """With an entry for each row of the whole table, so that any number of ranks can load it."""
-    state = moments.for_saving()
     slots = state.pop("slots", slice(None))
     return state | {key: shard.to_checkpoint(state[key][slots]) for key in moments.moments()}
 

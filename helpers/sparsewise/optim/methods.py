@@ -119,10 +119,8 @@ class SparseOptimizer(_Stepper):
     @never_compiled
     def state_dict(self) -> dict[str, Any]:
         """torch's layout plus a "sparsewise" entry. As in torch, the tensors are the live ones, not copies."""
-        entries = self._entries()
-        for _, table, _ in entries:
-            table.flush()
-        saved = checkpoint.write(super().state_dict(), entries, self._matches_dense)
+        self.flush()
+        saved = checkpoint.write(super().state_dict(), self._entries(), self._matches_dense)
         return dcp.carried(saved, self.param_groups, self.rule)
 
     @never_compiled

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from sparsewise.backends import backend_for
 from sparsewise.backends.backlog import Backlog
-from sparsewise.backends.protocol import in_chunks
-from sparsewise.match_dense.lag import up_to_date
+from sparsewise.match_dense.lag import catch_up_all, up_to_date
 from sparsewise.table.moments import Keys, State, moments_of
 from sparsewise.table.state import Table
 
@@ -41,11 +40,8 @@ def make_up(parameter: Tensor, state: State, record: Record, keys: Keys) -> None
     table, moments, backend = Table(keys, record.seed), moments_of(weight, state, keys), backend_for(weight)
     table.follow(state)
     table.set_up(weight, moments, [role for role in keys if keys[role] in state], backend, offload=False)
-    rows = torch.arange(len(weight), device="cpu")
     if record.moves_unseen_rows:
-        table.reserve(rows)
-    arrays = table.arrays(weight)._replace(backlog=record.backlog)
-    for chunk in in_chunks(rows, weight):
-        backend.catch_up(arrays, chunk)
+        table.reserve(torch.arange(len(weight), device="cpu"))
+    catch_up_all(backend, table.arrays(weight)._replace(backlog=record.backlog))
     if is_lagging_too:
         up_to_date(parameter).detach().copy_(weight)

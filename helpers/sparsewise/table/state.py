@@ -76,10 +76,10 @@ class Table:
 
     def settle(self) -> None:
         """Before the moments are moved or replaced."""
-        self.flush()
-        self.checked = None
         if self.lag is not None:
             self.lag.forget()
+        self.flush()
+        self.checked = None
 
     def set_up(
         self, parameter: Tensor, moments: Full, roles: list[str], backend: Backend, offload: bool
