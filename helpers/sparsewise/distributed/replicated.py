@@ -134,7 +134,6 @@ class SparseDataParallel(DistributedDataParallel):
         if self._places:
             average_gradients(self._exchanged(), self.process_group, self.device)
             for owner in self._watch.owners:  # a table's first gradient may come from another rank
-                owner.passes += 1
                 owner.connect()
         if self.broadcast_buffers and self.modules_buffers:
             self._sync_buffers()

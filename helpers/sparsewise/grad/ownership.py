@@ -61,7 +61,7 @@ class Owner:
         self.parameter, self.identity = parameter, 0
         self.capturable_in: weakref.ref[Any] | None = None  # an optimizer
         self.was_matched = False  # by one of its optimizers' `match_dense`
-        self.passes = 0  # backward passes since the last step
+        self._has_received = False  # a sparse gradient, since the last step
         self._joining: tuple[Any, Any] | None = None  # autograd's node, kept alive, and our hook on it
         self._pile: Pile | None = None
 
@@ -74,17 +74,19 @@ class Owner:
         return owners
 
     def connect(self) -> None:
-        """Attach the hook. Runs on every step, because `model.to()` or a lazy module can swap the inner tensor."""
+        """Get ready for the next backward pass.
+
+        It runs on every step, because `model.to()` or a lazy module can swap the tensor that has the hook.
+        """
         parameter = self.parameter
-        identity = _torch.identity(parameter)
-        if identity == self.identity and not self.passes:
-            return
-        self.let_go()
-        if parameter.grad is not None and parameter.requires_grad and _torch_cannot_add(parameter.grad):
-            self.passes = 1  # the gradient may be kept for another backward pass
-            self._start_joining(_torch.gradient_edge(parameter).node)
-        if identity != self.identity:
+        if self._joining is not None:
+            self.let_go()
+        if _torch.identity(parameter) != self.identity:
             self._attach_hook()
+        self._has_received = False
+        gradient = parameter.grad
+        if gradient is not None and _torch_cannot_add(gradient) and parameter.requires_grad:
+            self._start_joining(_torch.gradient_edge(parameter).node)
 
     def _attach_hook(self) -> None:
         parameter = self.parameter
@@ -107,9 +109,9 @@ class Owner:
             if not _torch.holds_data(gradient):
                 return
             self.parameter.grad = summing.summed_copy(gradient, self._may_wait(gradient))
-        self.passes += 1
-        if self.passes > 1 or _torch_cannot_add(gradient):
+        if self._has_received or _torch_cannot_add(gradient):
             self._start_joining(_torch.running_node())
+        self._has_received = True
 
     def _may_wait(self, gradient: Tensor) -> bool:
         return not self.is_capturable() or not backend_for(gradient._values()).ON_DEVICE
@@ -122,7 +124,7 @@ class Owner:
         """A node that outlives its step would remember the parameter's old shape and stream."""
         if self._joining is not None:
             self._joining[1].remove()
-        self.passes, self._pile, self._joining = 0, None, None
+        self._pile = self._joining = None
 
     def join(self, new: Tensor | None) -> tuple[Tensor] | None:
         """Take the held gradient off the parameter, and give autograd its sum with `new` to store."""
