@@ -159,6 +159,18 @@ def test_a_checkpoint_that_was_copied_entry_by_entry_is_whole(duplicate, moments
     assert_identical(through_a_file(second.state_dict()), through_a_file(first.state_dict()))
 
 
+@pytest.mark.parametrize("moments", ["full", "touched", "rowwise"])
+def test_walking_a_checkpoint_leaves_the_documented_layout(moments):
+    model = make_model()
+    optimizer = sw.Adam(model.parameters(), moments=moments)
+    assert not optimizer.state_dict()["state"].items()
+    train(model, optimizer, batches(2))
+    by_items(saved := optimizer.state_dict())
+    assert list(saved.keys()) == ["state", "param_groups", "sparsewise"] and saved["sparsewise"]["shapes"]
+    assert dict(saved["param_groups"][0].items())["moments"] == moments
+    assert dict(saved["state"].items())[0].keys() == optimizer.state[model[0].weight].keys()
+
+
 @pytest.mark.parametrize("steps", [0, 4])
 @pytest.mark.parametrize("travel", [copy.deepcopy, through_a_file])
 def test_a_matched_run_goes_on_in_torchs_optimizer_and_comes_back(steps, travel):

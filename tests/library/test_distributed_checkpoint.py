@@ -22,6 +22,7 @@ def matched(model, make=sw.AdamW, **options):
 MODES = {
     "full": lambda model: sw.Adam(model.parameters(), amsgrad=True),
     "touched": lambda model: sw.Adam(model.parameters(), moments="touched", offload=True),
+    "offload": lambda model: sw.Adam(model.parameters(), offload=True),
     "rowwise": lambda model: sw.Adam(model.parameters(), moments="rowwise", betas=(0.0, 0.9)),
     "Adagrad": lambda model: sw.Adagrad(model.parameters(), initial_accumulator_value=0.1),
     "plain SGD, bf16": lambda model: sw.SGD(model.bfloat16().parameters(), lr=0.1),
@@ -48,7 +49,22 @@ def by_state_dict(model, optimizer, folder, loading, **options):
         )
 
 
+def in_the_background(model, optimizer, folder, loading):
+    held = {"model": model, "optimizer": optimizer}
+    dcp.load(held, checkpoint_id=folder) if loading else dcp.async_save(held, checkpoint_id=folder).result()
+
+
+def through_one_file(model, optimizer, folder, loading):
+    if loading:
+        weights, state = torch.load(folder / "run.pt", weights_only=True)
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+    else:
+        torch.save(get_state_dict(model, optimizer), folder / "run.pt")
+
+
 ROUTES = {
+    "async_save": in_the_background,
+    "one file": through_one_file,
     "get_state_dict": by_state_dict,
     "flattened": lambda *arguments: by_state_dict(*arguments, flatten_optimizer_state_dict=True),
     "the objects": lambda model, optimizer, folder, loading: (dcp.load if loading else dcp.save)(
@@ -71,12 +87,20 @@ def run_of(mode, steps, seed=1):
         ("get_state_dict", 0, 0),
         ("flattened", 5, 0),
         ("the objects", 5, 0),
+        ("the objects", 5, 2),
+        ("async_save", 5, 0),
+        ("one file", 5, 0),
+        ("one file", 0, 0),
     ],
 )
 @pytest.mark.parametrize("mode", MODES)
-def test_it_resumes_as_the_unbroken_run(mode, route, saved_at, loaded_at, tmp_path):
-    if mode == "combine" and (route == "the objects" or not saved_at):
+def test_it_resumes_as_the_unbroken_run(mode, route, saved_at, loaded_at, tmp_path, request):
+    if mode == "combine" and (not saved_at or (route in ("the objects", "async_save") and not loaded_at)):
         pytest.skip("torch's own Adam does not resume exactly this way")
+    if route == "async_save" and mode.startswith(("bf16", "match_dense")):
+        request.applymarker(
+            pytest.mark.xfail(raises=TypeError, reason="torch deep-copies a matched tensor's Lag")
+        )
     unbroken, saving, resumed = (
         run_of(mode, saved_at),
         run_of(mode, saved_at),
@@ -92,6 +116,12 @@ def test_it_resumes_as_the_unbroken_run(mode, route, saved_at, loaded_at, tmp_pa
     for run in unbroken, saving, resumed:
         train(*run, batches(5, rows=40, seed=3))
     assert_identical([snapshot(*saving), snapshot(*resumed)], [snapshot(*unbroken)] * 2)
+
+
+def test_touched_moments_are_written_once(tmp_path):
+    ROUTES["the objects"](*run_of("touched", 5), tmp_path, False)
+    written = dcp.FileSystemReader(tmp_path).read_metadata().state_dict_metadata
+    assert {key.split(".")[-1] for key in written if key.startswith("optimizer.state.")} == {"step"}
 
 
 def test_one_that_format_1_saved_resumes(tmp_path):

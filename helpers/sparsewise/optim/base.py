@@ -28,7 +28,6 @@ class _Stepper(torch.optim.Optimizer):
         defaults = {
             name: value for name, value in defaults.items() if value or name not in self.rule.optional
         }
-        defaults["moments"] = dcp.moments_option(defaults["moments"])
         options.check_values(defaults, self.rule)
         self._start()
         super().__init__(params, defaults)

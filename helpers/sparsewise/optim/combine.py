@@ -136,8 +136,7 @@ class Combined(Optimizer):
         for pre_hook in _torch.checkpoint_hooks(self, "state_dict_pre"):
             pre_hook(self)
         parts = [optimizer.state_dict() for optimizer in self.optimizers]
-        saved: dict[str, Any] = self._with_header(parts)
-        saved = dcp.Carrier(saved, dcp.joined(parts), hidden=list(saved))
+        saved: dict[str, Any] = dcp.Packable(self._with_header(parts), dcp.joined)
         for post_hook in _torch.checkpoint_hooks(self, "state_dict_post"):
             saved = post_hook(self, saved) or saved
         return saved

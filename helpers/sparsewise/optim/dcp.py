@@ -1,16 +1,17 @@
-"""The checkpoint as `torch.distributed.checkpoint` needs it.
+"""The packed form of a checkpoint, which `torch.distributed.checkpoint` needs.
 
-It keeps only `state` and `param_groups`, and loads only the keys and shapes that a fresh optimizer shows. It walks
-dicts by `items()`. So there, a parameter with no state shows blanks to load into, and all that a fresh optimizer
-cannot show travels in a tuple, which is pickled whole. The tuple takes the place of the first group's "moments".
+That keeps only `state` and `param_groups`, and loads only the keys and shapes that a fresh optimizer shows. So a
+packed `state` has just what every such optimizer has, with blanks for what is yet to be made. All the rest travels in
+a tuple, which is pickled whole, in place of the first group's "moments".
 """
 
 from __future__ import annotations
 
 import copy
 import functools
+import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,78 +24,61 @@ from sparsewise.table.shard import shard_of
 
 Checkpoint = dict[Any, Any]
 Shapes = dict[str, tuple[int, ...]]
+Fresh = list[tuple[Tensor, Group, Shapes]]
 
 
-class Carrier(dict[Any, Any]):
-    """A dict whose `items()` and `keys()` also give the entries `extra`, and leave out those in `hidden`."""
+class Packable(dict[str, Any]):
+    """A checkpoint with the documented layout by key, and the packed one wherever torch looks for it."""
 
-    def __init__(self, held: Any = (), extra: Any = (), hidden: Sequence[str] = ()) -> None:
-        super().__init__(held)
-        self.extra, self.hidden = dict(extra), hidden
+    def __init__(self, saved: Checkpoint, pack: Callable[[Checkpoint], Checkpoint] = dict) -> None:
+        super().__init__(saved)
+        self.pack = pack
 
-    def shown(self) -> Checkpoint:
-        return {key: value for key, value in (self.extra | dict(self)).items() if key not in self.hidden}
-
-    def stored(self) -> Checkpoint:
-        """What a pickle or a mapped copy holds."""
-        return dict(self)
+    def _packed(self) -> Checkpoint:
+        """Packing leaves the "sparsewise" entry empty, so it happens only once."""
+        return self.pack(dict(self)) if self.get("sparsewise") else dict(self)
 
     def items(self) -> Any:
-        return self.shown().items()
+        """`save` and `load` walk these. `load` assigns them back first, and then fills them in."""
+        return self._packed().items()
 
     def keys(self) -> Any:
-        return self.shown().keys()
+        return (self | {"state": None, "param_groups": None}).keys()
 
-    def __missing__(self, key: Any) -> Any:
-        return self.extra[key]
+    def __getitem__(self, key: str) -> Any:
+        """`get_state_dict` renames the parameters in place, and then takes `state` and `param_groups`."""
+        if self.get("sparsewise") and _is_named(self.get("state", {}), self.get("param_groups", [])):
+            self.update(self._packed())
+        return super().__getitem__(key)
 
-    def setdefault(self, key: Any, default: Any = None) -> Any:
-        return super().setdefault(key, self.extra.get(key, default))
+    def __missing__(self, key: str) -> Any:
+        """It asks the same of `combine`, whose documented layout has neither."""
+        return self._packed_once[key]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Carrier:
-        return type(self)(copy.deepcopy(dict(self), memo), copy.deepcopy(self.extra, memo), self.hidden)
+    _packed_once = functools.cached_property(_packed)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Packable:
+        return Packable(copy.deepcopy(dict(self), memo), self.pack)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return OrderedDict, (), None, None, iter(self.stored().items())
+        """As a class that `weights_only=True` accepts."""
+        return OrderedDict, (), None, None, iter(super().items())
 
 
-class _FirstGroup(Carrier):
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.extra.pop(key, None)
-        super().__setitem__(key, value)
-
-    def _holds(self, kind: type) -> bool:
-        return any(isinstance(each, kind) for each in self.get("params", ()))
-
-    def shown(self) -> Checkpoint:
-        if self._holds(Tensor):  # it has been loaded into one of torch's optimizers
-            return dict(self)
-        return dict(self) | _torch.map_only(Tensor, Tensor.cpu, self.extra)
-
-    def stored(self) -> Checkpoint:
-        """`get_state_dict` names the parameters, and drops the "sparsewise" entry."""
-        return self.shown() if self._holds(str) else dict(self)
+_torch.register_container(
+    Packable,
+    lambda saved: (list(saved.values()), list(saved)),
+    lambda values, keys: dict(zip(keys, values, strict=True)),
+)
 
 
-class _States(Carrier):
-    """`extra` has, for each index, a function from that parameter's state to what a fresh optimizer would show."""
-
-    def shown(self) -> Checkpoint:
-        return {index: show({}) for index, show in self.extra.items() if index not in self} | dict(self)
-
-    def pop(self, index: Any, *default: Any) -> Any:
-        """`get_state_dict` takes each state out, to put it back under its parameter's name."""
-        if index not in self.extra:
-            return super().pop(index, *default)
-        return self.extra.pop(index)(super().pop(index, {}))
+def _names_in(groups: list[Group]) -> Iterator[Any]:
+    return (name for group in groups for name in group["params"])
 
 
-for _kind in Carrier, _FirstGroup, _States:
-    _torch.register_container(
-        _kind,
-        lambda carrier: (list((stored := carrier.stored()).values()), list(stored)),
-        lambda values, keys: dict(zip(keys, values, strict=True)),
-    )
+def _is_named(state: Checkpoint, groups: list[Group]) -> bool:
+    names = itertools.chain(state, _names_in(groups))
+    return any(_names_in(groups)) and all(isinstance(name, str) for name in names)
 
 
 class _OnHost(Tensor):
@@ -104,6 +88,9 @@ class _OnHost(Tensor):
 
     def to(self, *arguments: Any, **options: Any) -> Tensor:
         return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
 
 def _blank(parameter: Tensor, group: Group, key: str, shape: tuple[int, ...]) -> Tensor:
@@ -117,15 +104,7 @@ def _blank(parameter: Tensor, group: Group, key: str, shape: tuple[int, ...]) ->
     return torch.full_like(parameter, start, dtype=dtype)
 
 
-def _as_if_fresh(parameter: Tensor, group: Group, shapes: Shapes) -> Callable[[Checkpoint], Checkpoint]:
-    @functools.cache
-    def blanks() -> Checkpoint:
-        return {key: _blank(parameter, group, key, shape) for key, shape in shapes.items()}
-
-    return lambda state: Carrier(state, hidden=list(state.keys() - shapes.keys())) if state else blanks()
-
-
-def _fresh_shapes(groups: list[Group], rule: Rule) -> list[tuple[Tensor, Group, Shapes]]:
+def _fresh_shapes(groups: list[Group], rule: Rule) -> Fresh:
     """What each parameter's state is sure to hold after a step, whatever its gradient."""
     pairs = [(parameter, group) for group in groups for parameter in group["params"]]
     has_shards, found = any(shard_of(parameter) for parameter, _ in pairs), []
@@ -155,43 +134,41 @@ def primed(groups: list[Group], rule: Rule) -> dict[Tensor, dict[str, None]]:
     return {parameter: dict.fromkeys(shapes) for parameter, _, shapes in _fresh_shapes(groups, rule)}
 
 
-def carried(saved: Checkpoint, groups: list[Group], rule: Rule) -> Checkpoint:
-    views, rest = {}, []
-    for index, (parameter, group, shapes) in enumerate(_fresh_shapes(groups, rule)):
-        state = dict(saved["state"].get(index, {}))
-        views[index] = _as_if_fresh(parameter, group, shapes)
-        for key, held in state.items():  # a dtype stands for a tensor that is loaded into its blank
-            is_expected = (
-                key != "step" and "slots" not in state and getattr(held, "shape", 0) == shapes.get(key)
-            )
-            if is_expected or hasattr(held, "device_mesh"):
-                state[key] = held.dtype
-        rest.append(state)
-    options = [
-        {name: group[name] for name in ("moments", *rule.optional) if name in group} for group in groups
-    ]
-    first, *others = saved["param_groups"]
-    first = _FirstGroup(first, {"moments": (options, rest, saved["sparsewise"])})
-    carriers = {"state": _States(saved["state"], views), "param_groups": [first, *others]}
-    return Carrier(saved | carriers, hidden=["sparsewise"])
+def packable(saved: Checkpoint, groups: list[Group], rule: Rule) -> Packable:
+    return Packable(saved, functools.partial(_packed, _fresh_shapes(groups, rule), rule))
 
 
-def moments_option(given: Any) -> Any:
-    """PyKEEN builds a new optimizer from the `items()` of a checkpoint's first group."""
-    return given[0][0]["moments"] if isinstance(given, tuple) else given
+def _packed(fresh: Fresh, rule: Rule, saved: Checkpoint) -> Checkpoint:
+    groups, states, rest = saved["param_groups"], {}, []
+    for name, (parameter, group, shapes) in zip(_names_in(groups), fresh, strict=True):
+        state = saved["state"].get(name, {})
+        shown = {key: held for key, held in state.items() if _is_expected(state, key, shapes)}
+        blanks = {key: _blank(parameter, group, key, shapes[key]) for key in shapes if key not in shown}
+        states[name] = shown | blanks
+        # A dtype stands for a moment that is shown.
+        rest.append(state | {key: held.dtype for key, held in shown.items() if key != "step"})
+    options = [{key: group[key] for key in ("moments", *rule.optional) if key in group} for group in groups]
+    parcel = _torch.map_only(Tensor, Tensor.cpu, (options, rest, saved["sparsewise"]))
+    groups = [groups[0] | {"moments": parcel}, *groups[1:]]
+    return saved | {"state": states, "param_groups": groups, "sparsewise": {}}
+
+
+def _is_expected(state: Checkpoint, key: str, shapes: Shapes) -> bool:
+    """Whether it fits a blank. A DTensor is shown anyway, because the tuple is saved from one rank alone."""
+    fits = isinstance(state[key], Tensor) and state[key].shape == shapes.get(key)
+    return (fits and (key == "step" or "slots" not in state)) or hasattr(state[key], "device_mesh")
 
 
 def unpacked(saved: Checkpoint) -> Checkpoint:
     """A plain dict in the documented layout, whichever way the checkpoint has travelled."""
+    saved = dict(saved)
     groups = saved.get("param_groups") or [{}]
     if not isinstance(groups[0].get("moments"), tuple):
-        if packed := getattr(groups[0], "extra", None):  # a copy may have lost only the header
-            return {"sparsewise": packed["moments"][2], **saved}
-        return dict(saved)
+        return saved
     options, rest, header = groups[0]["moments"]
-    names, loaded = [name for group in groups for name in group["params"]], dict(saved["state"])
-    state = {name: _refilled(others, loaded.get(name)) for name, others in zip(names, rest, strict=False)}
-    groups = [{**group, **own} for group, own in zip(groups, options, strict=False)]
+    named = zip(_names_in(groups), rest, strict=False)
+    state = {name: _refilled(others, saved["state"].get(name)) for name, others in named}
+    groups = [group | own for group, own in zip(groups, options, strict=False)]
     return {"state": state, "param_groups": groups, "sparsewise": header}
 
 
@@ -207,29 +184,21 @@ def _refilled(others: dict[str, Any], loaded: Any) -> dict[str, Any]:
     return others | {key: loaded[key].detach().to(dtype) for key, dtype in wanted.items()}
 
 
-def joined(parts: list[Checkpoint]) -> Checkpoint:
-    """Several optimizers' checkpoints as one of torch's layout."""
-    states, groups = _States(), list[Checkpoint]()
-    for part in parts:
-        before = sum(len(group["params"]) for group in groups)
-        held, views = dict(part["state"]), getattr(part["state"], "extra", {})
-        states.update({before + index: each for index, each in held.items()})
-        states.extra.update({before + index: each for index, each in views.items()})
-        for group in part["param_groups"]:
-            shifted = {**group, "params": [before + index for index in group["params"]]}
-            groups.append(_FirstGroup(shifted, getattr(group, "extra", ())))
-    return {"state": states, "param_groups": groups}
+def joined(saved: Checkpoint) -> Checkpoint:
+    """The packed form of `combine`'s checkpoint: its parts', as if they were one optimizer's."""
+    states, groups = {}, list[Group]()
+    for part in saved["optimizers"]:
+        packed, before = dict(part.items()), len(list(_names_in(groups)))
+        states.update({before + index: state for index, state in packed["state"].items()})
+        for group in packed["param_groups"]:
+            groups.append(group | {"params": [before + index for index in group["params"]]})
+    return saved | {"state": states, "param_groups": groups, "optimizers": {}, "sparsewise": {}}
 
 
 def divided(whole: Checkpoint, optimizers: Sequence[torch.optim.Optimizer]) -> list[Checkpoint]:
-    groups, parts = iter(whole["param_groups"]), []
+    groups, states, parts = iter(whole["param_groups"]), whole["state"], []
     for optimizer in optimizers:
         own = [next(groups) for _ in optimizer.param_groups]
-        names = {name for group in own for name in group["params"]}
-        parts.append(
-            {
-                "state": {name: s for name, s in dict(whole["state"]).items() if name in names},
-                "param_groups": own,
-            }
-        )
+        state = {name: states[name] for name in _names_in(own) if name in states}
+        parts.append({"state": state, "param_groups": own})
     return parts

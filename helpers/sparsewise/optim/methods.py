@@ -121,7 +121,7 @@ class SparseOptimizer(_Stepper):
         """torch's layout plus a "sparsewise" entry. As in torch, the tensors are the live ones, not copies."""
         self.flush()
         saved = checkpoint.write(super().state_dict(), self._entries(), self._matches_dense)
-        return dcp.carried(saved, self.param_groups, self.rule)
+        return dcp.packable(saved, self.param_groups, self.rule)
 
     @never_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
