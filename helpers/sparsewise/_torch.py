@@ -30,6 +30,7 @@ Result = TypeVar("Result")
 
 _STAND_INS = FakeTensor, FunctionalTensor
 assert_without_waiting = torch._assert_async
+count_a_write = torch._C._increment_version  # on each of several tensors
 check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_
 in_functorch = torch._C._are_functorch_transforms_active
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
@@ -54,33 +55,24 @@ def never_compiled(function: Function) -> Function:
     `torch.compiler.disable` does the first, but its wrappers take a twentieth of a small step.
     """
 
-    def plainly(*arguments: Any, **options: Any) -> Any:
+    disabled = torch._disable_dynamo(lambda arguments, options: unguarded(function, (), arguments, options))
+
+    @functools.wraps(function)
+    def run(*arguments: Any, **options: Any) -> Any:
+        if not is_skipped or is_dynamo_compiling():
+            return disabled(arguments, options)
         return unguarded(function, (), arguments, options)
 
-    disabled = torch._disable_dynamo(plainly)
-
-    def run(*arguments: Any, **options: Any) -> Any:
-        if is_dynamo_compiling():
-            return disabled(*arguments, **options)
-        compiler = set_compiler(None)
-        try:
-            return unguarded(function, (), arguments, options)
-        finally:
-            set_compiler(compiler)
-
-    if not skip_frames(run, inner_too=False):
-        return cast(Function, disabled)
-    set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
-    return cast(Function, functools.wraps(function)(run))
+    is_skipped = skip_frames(run)
+    return cast(Function, run)
 
 
-def skip_frames(function: Any, inner_too: bool) -> bool:
-    """Keep the compiler from starting on `function`, anew for each caller and shape. False if it cannot be told."""
+def skip_frames(function: Any) -> bool:
+    """Keep the compiler from starting on `function` or on what it calls. False if it cannot be told."""
     try:
         frames = torch._C._dynamo.eval_frame
-        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-        strategy = frames._FrameExecStrategy(skip, skip if inner_too else default)
-        frames.set_code_exec_strategy(function.__code__, strategy)
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     except (AttributeError, TypeError):
         return False
     return True

@@ -13,7 +13,7 @@ from torch import nn
 
 import sparsewise as sw
 from library_tools import ROWS, WIDTH, assert_identical, batches, make_model, snapshot, train
-from sparsewise.backends.numba import buffers, threads
+from sparsewise.backends.numba import threads
 from sparsewise.backends.numba.jit import cached
 
 STEP = """
@@ -92,24 +92,11 @@ def test_the_users_tensors_can_still_be_resized():
     assert len(ids.resize_(1000)) == len(model[0].weight.requires_grad_(False).resize_(1000, WIDTH))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "width"), [(torch.float32, 777), (torch.bfloat16, 777), (torch.int64, 7), (torch.int32, 77)]
-)
-def test_memory_is_reused_only_once_nothing_refers_to_it(dtype, width):
-    first = buffers.allocate((1000, width), dtype).fill_(1)
-    address, corner = first.data_ptr(), first[:1].detach()
-    del first
-    second = buffers.allocate((1000, width), dtype).fill_(2)
-    assert second.data_ptr() != address and second.dtype == dtype and (corner == 1).all()
-    del corner
-    assert buffers.allocate((1000, width), dtype).data_ptr() == address
-
-
-def test_idle_memory_is_bounded():
-    held = [buffers.allocate((size << 20,), torch.float16) for size in (50, 50, 20, 63, 100)]
-    assert len({tensor.data_ptr() for tensor in held}) == len(held)
-    held.clear()
-    assert 0 < sum(len(block) for block, _ in buffers.large.kept) <= 128 << 20
+@pytest.mark.parametrize("layer", [sw.Embedding, sw.EmbeddingBag])
+def test_a_large_output_can_be_resized_as_torchs_can(layer):
+    with torch.no_grad():
+        output = layer(9, 512)(torch.zeros(4096, 1, dtype=torch.int64))
+    assert len(output.resize_(8192, 512)) == 8192
 
 
 @on_linux

@@ -122,8 +122,7 @@ def test_coalesce_grads_needs_no_optimizer(device):
 
 @with_each_layer
 @pytest.mark.parametrize("set_to_none", [True, False])
-def test_gradients_in_reused_memory_accumulate_clip_and_unscale(layer, set_to_none):
-    """Only a gradient of a megabyte or more lives in the kernels' own buffers."""
+def test_large_gradients_accumulate_clip_and_unscale(layer, set_to_none):
     ours = layer(20_000, 64, sparse=True)
     theirs = nn.Embedding.from_pretrained(ours.weight.detach().clone(), freeze=False)
     steps = torch.randint(20_000, (3, 3, 8_000))

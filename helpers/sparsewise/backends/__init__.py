@@ -83,13 +83,6 @@ def is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """For a buffer that every step needs anew. On a CPU, its memory is reused as it is on a GPU."""
-    if device.type == "cpu" and backend_name(device) == "numba" and dtype in (*_NUMBA_DTYPES, torch.uint8):
-        return _numba().allocate(shape, dtype)
-    return torch.empty(shape, dtype=dtype, device=device)
-
-
 @contextlib.contextmanager
 def using(choice: str) -> Iterator[None]:
     """As if SPARSEWISE_KERNELS were `choice`."""

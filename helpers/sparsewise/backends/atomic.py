@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import _signal  # `signal` wraps it in enums, at a thirtieth of a small step
 import functools
-import threading
 from typing import Any, cast
 
 from sparsewise._torch import Function, never_compiled
+
+
+def _set_handler(handler: Any) -> bool:
+    try:
+        _signal.signal(_signal.SIGINT, handler)
+    except ValueError:  # only the main thread gets signals
+        return False
+    return True
 
 
 def uninterrupted(function: Function) -> Function:
@@ -16,10 +23,9 @@ def uninterrupted(function: Function) -> Function:
     @functools.wraps(function)
     def run(*arguments: Any, **options: Any) -> Any:
         handler = _signal.getsignal(_signal.SIGINT)
-        if not callable(handler) or threading.get_ident() != threading.main_thread().ident:
-            return function(*arguments, **options)
         held: list[tuple[Any, ...]] = []
-        _signal.signal(_signal.SIGINT, lambda *received: held.append(received))
+        if not (callable(handler) and _set_handler(lambda *received: held.append(received))):
+            return function(*arguments, **options)
         try:
             return function(*arguments, **options)
         finally:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsewise.backends.pages import on_huge_pages
+from sparsewise.backends.pages import empty
 
 # Columns of a history entry, which says what the steps since some past step do to a row without a gradient:
 # a 2 x 2 matrix on (weight, mean), a factor on square, and Adam's drift as terms `a * mean / (sqrt(square) + e)`.
@@ -53,7 +53,7 @@ class Backlog(NamedTuple):
 
     @classmethod
     def empty(cls, row_count: int, device: torch.device, trainable: Tensor | None) -> Backlog:
-        last = on_huge_pages(torch.empty(row_count, dtype=torch.int32, device=device)).zero_()
+        last = empty((row_count,), torch.int32, device).zero_()
         if trainable is not None:
             last.masked_fill_(~trainable.to(device), FROZEN)
         entries = max(_FEWEST_SWEEPS, row_count // _ROWS_A_SWEEP) * SWEEP_EVERY + 2

@@ -67,8 +67,8 @@ class Backend(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """`values` has a row for each id."""
 
-    def is_summed(self, gradient: Tensor) -> bool:
-        """Whether `step` can take this sparse gradient as it is."""
+    def is_summed(self, gradient: Tensor, ids: Tensor) -> bool:
+        """Whether `step` can take this sparse gradient, whose indices are `ids`, as it is."""
 
     def step(
         self, table: Arrays, rows: Tensor, gradient: Tensor, formula: Formula, skip: Tensor | None

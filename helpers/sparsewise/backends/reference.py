@@ -33,9 +33,8 @@ def check_ids(ids: Tensor, row_count: int) -> None:
         raise out_of_range(ids, row_count)
 
 
-def is_summed(gradient: Tensor) -> bool:
+def is_summed(gradient: Tensor, ids: Tensor) -> bool:
     """A claim to be coalesced is checked where that is free."""
-    ids = gradient._indices()
     check_ids(ids, gradient.shape[0])
     return gradient.is_coalesced() and (not ids.is_cpu or bool((ids[:, 1:] > ids[:, :-1]).all()))
 

@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsewise.backends import backend_for, empty
+from sparsewise.backends import backend_for
 from sparsewise.backends.formula import arithmetic_dtype
+from sparsewise.backends.pages import empty
 from sparsewise.grad.summing import as_gradient, rows_and_values
 from sparsewise.match_dense import flush, was_flushed
 

@@ -172,7 +172,7 @@ def coalesce_grads_(parameters: Tensor | Iterable[Tensor]) -> None:
         if gradient is not None and gradient.is_sparse and _torch.holds_data(gradient):
             owner, backend = owner_of(parameter), backend_for(gradient._values())
             wait = not backend.ON_DEVICE or may_wait(parameter)
-            is_summed = gradient.is_coalesced() if wait else backend.is_summed(gradient)
+            is_summed = gradient.is_coalesced() if wait else backend.is_summed(gradient, gradient._indices())
             if owner is None or not is_summed:
                 parameter.grad = summing.summed_copy(gradient, wait)
                 parameter.grad.__class__ = type(gradient)  # a shard's has a class of its own

@@ -51,7 +51,7 @@ def rows_and_values(
     """Any sparse COO gradient as a backend's sums, with its ids checked."""
     indices, values = gradient._indices(), gradient._values()
     if gradient.sparse_dim() == 1:
-        if _torch.is_plain(values) and (backend or backend_for(values)).is_summed(gradient):
+        if _torch.is_plain(values) and (backend or backend_for(values)).is_summed(gradient, indices):
             return indices, values
         return summed(indices, values, gradient.shape[0], wait)
     rows, places = indices[0].unique(return_inverse=True)

@@ -137,7 +137,7 @@ class Guarded(Lagging):
         return plain.requires_grad_(self.requires_grad)
 
 
-_torch.skip_frames(Guarded.__torch_function__, inner_too=True)
+_torch.skip_frames(Guarded.__torch_function__)
 
 
 def guard(tensor: Any, lag: Lag) -> bool:

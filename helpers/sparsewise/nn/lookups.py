@@ -114,7 +114,7 @@ def _renormalise(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float)
     if (lag := lag_of(weight)) is not None:
         lag.catch_up(weight, distinct)
     torch.embedding_renorm_(past_the_guard(weight).detach(), distinct, max_norm, norm_type)
-    torch.autograd.graph.increment_version(weight)
+    _torch.count_a_write([weight])
 
 
 def sparse_embedding(

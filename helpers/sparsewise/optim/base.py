@@ -120,7 +120,7 @@ class _Stepper(torch.optim.Optimizer):
             )
         if not self._steps_taken:
             advice.before_first_step(self.param_groups, self._tables)
-        scale, skip = vars(self).get("grad_scale"), vars(self).get("found_inf")  # from GradScaler
+        scale, skip = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)  # from GradScaler
         by_torch, by_rows = self._plan(is_scaled=skip is not None)
         max_norm = self.param_groups[0]["max_grad_norm"]
         if scale is not None or max_norm is not None:
@@ -150,9 +150,9 @@ class _Stepper(torch.optim.Optimizer):
                 if not table.state:
                     fresh[parameter] = table.state
                 self._look_after(parameter, group)
-                if gradient.layout is not torch.strided:
-                    gradient = _as_rows_or_dense(parameter, gradient)
-                if not gradient.is_sparse:
+                if not (gradient.is_sparse and gradient.sparse_dim()):
+                    if gradient.layout is not torch.strided:
+                        parameter.grad = _as_dense(gradient)
                     dense = dense or DenseStep(self.rule, group, is_scaled)
                     if dense.add(parameter, table):
                         continue
@@ -174,9 +174,8 @@ class _Stepper(torch.optim.Optimizer):
                 advice.of_lost_match(parameter)
 
 
-def _as_rows_or_dense(parameter: Tensor, gradient: Tensor) -> Tensor:
+def _as_dense(gradient: Tensor) -> Tensor:
+    """For a gradient that is not strided, and has no rows."""
     if not gradient.is_sparse:
         raise TypeError(f"A gradient has layout {gradient.layout}. Convert it with to_sparse_coo().")
-    if not gradient.sparse_dim():
-        gradient = parameter.grad = gradient.to_dense()
-    return gradient
+    return gradient.to_dense()

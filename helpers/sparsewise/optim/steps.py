@@ -125,7 +125,7 @@ class RowStep:
         if not self.is_real:
             return
         parameter, values = self.parameter, self.values
-        torch.autograd.graph.increment_version(parameter)
+        _torch.count_a_write([parameter])
         if self.lags:
             stepping.step(parameter, self.table, self.backend, self.rows, values, self.formula, skip)
             return
@@ -204,7 +204,7 @@ class DenseStep:
             return
         gradients = [parameter.grad for parameter in weights]
         if guarded := [each for each in weights if isinstance(each, Lagging)]:
-            torch.autograd.graph.increment_version(guarded)
+            _torch.count_a_write(guarded)
             weights = list(map(up_to_date, weights))  # torch takes no subclass with foreach
         with torch.no_grad():
             self.rule.dense_step(group, weights, gradients, [table.state for table in self.tables])

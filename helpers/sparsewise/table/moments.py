@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsewise._torch import holds_data
 from sparsewise.backends.formula import arithmetic_dtype
-from sparsewise.backends.pages import on_huge_pages
+from sparsewise.backends.pages import empty
 from sparsewise.backends.protocol import in_chunks
 from sparsewise.match_dense.lag import past_the_guard
 
@@ -150,7 +150,7 @@ class Touched(Full):
     def allocate(self, parameter: Tensor, roles: list[str], pinned: bool) -> None:
         super().allocate(parameter, roles, pinned)
         if "slots" not in self.state:
-            self.state["slots"] = empty(parameter.shape[:1], torch.int32, parameter.device, False).zero_()
+            self.state["slots"] = empty(parameter.shape[:1], torch.int32, parameter.device).zero_()
 
     def convert(self, roles: list[str]) -> None:
         moments = self.moments()
@@ -200,12 +200,6 @@ def moments_of(parameter: Tensor, state: State, keys: Keys, fill: float = 0.0, c
     if choice == "touched" and parameter.dim():
         return Touched(state, keys, fill)
     return (Rowwise if choice == "rowwise" and parameter.dim() > 1 else Full)(state, keys, fill)
-
-
-def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, pinned: bool) -> Tensor:
-    if pinned:
-        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
-    return on_huge_pages(torch.empty(shape, dtype=dtype, device=device))
 
 
 def _empty_like(moment: Tensor, places: int) -> Tensor:

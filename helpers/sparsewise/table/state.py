@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparsewise import _torch
+from sparsewise.backends.pages import empty
 from sparsewise.backends.protocol import Arrays, Backend
 from sparsewise.match_dense.lag import Lag, lag_of, past_the_guard, up_to_date
-from sparsewise.table.moments import IMPORTED, Full, Keys, State, empty, moments_of
+from sparsewise.table.moments import IMPORTED, Full, Keys, State, moments_of
 from sparsewise.table.shard import shard_of
 
 _HOST = torch.device("cpu")
+_IN_THE_STATE = "mean", "square", "row_square", "peak", "velocity", "slots", "step"  # as in `Arrays`
+_NEVER_LAGGING = frozenset([Tensor, nn.Parameter, int, type(None)])
 
 
 class Offloaded:
@@ -43,19 +47,18 @@ class Table:
         self.holders: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # known under `match_dense`
         self.offloaded: Offloaded | None = None
         self.checked: object = None  # a step's note of what it found fit
-        self._fields: dict[str, str] = {}  # name in `Arrays` -> key in the state
+        self._keys: list[Any] = []  # of the state, for the fields of `Arrays`; None where it has none
+        self._noise = seed, 0, 1
 
     def follow(self, state: State) -> None:
         self.state, self.checked = state, None
 
     def outline(self, parameter: Tensor) -> list[Any]:
         """All that the kernels rely on."""
-        tensors = parameter, *map(self.state.get, ("step", "slots", *self.keys.values()))
         return [
             (each.data_ptr(), each.shape, each.dtype, each.is_contiguous())
-            if isinstance(each, Tensor)
-            else each
-            for each in tensors
+            for each in (parameter, *map(self.state.get, self._keys))
+            if each is not None and isinstance(each, Tensor)
         ]
 
     def storage(self, parameter: Tensor, group: dict[str, Any], choice: str = "full") -> Full:
@@ -103,28 +106,27 @@ class Table:
             state[key] = _placed(held, moments.dtype_of(key, parameter), device, pinned and key != "slots")
         self.moments = moments
         self.offloaded = Offloaded(device, list(moments.moments().values())) if pinned else None
-        self._fields = {moments.field_of(role): self.keys[role] for role in roles}
-        if "slots" in state:
-            self._fields["slots"] = "slots"
+        fields = {moments.field_of(role): self.keys[role] for role in roles}
+        fields |= {key: key for key in ("slots", "step") if key in state}
+        self._keys = list(map(fields.get, _IN_THE_STATE))
+        if (shard := shard_of(parameter)) is not None:
+            self._noise = self.seed, shard.first_row, shard.row_step
 
     def tensors(self) -> list[Tensor]:
         """What a step writes besides the parameter and the count."""
-        return [self.state[key] for key in self._fields.values()]
+        return [self.state[key] for key in self._keys if key not in (None, "step")]
 
-    def arrays(self, parameter: Tensor) -> Arrays:
-        """With no row lagging."""
-        fields: dict[str, Any] = {field: up_to_date(self.state[key]) for field, key in self._fields.items()}
-        if (shard := shard_of(parameter)) is not None:
-            fields.update(first_row=shard.first_row, row_step=shard.row_step)
-        return Arrays(up_to_date(parameter), step=self.state["step"], seed=self.seed, **fields)
+    def arrays(self, parameter: Tensor, unguard: Callable[[Any], Any] = up_to_date) -> Arrays:
+        """By default, with no row lagging."""
+        fields: Any = parameter, *map(self.state.get, self._keys), None, *self._noise
+        return Arrays._make(fields if _NEVER_LAGGING.issuperset(map(type, fields)) else map(unguard, fields))
 
     def reserve(self, rows: Tensor) -> None:
         """Give the distinct `rows` moments of their own, while other threads' lookups wait."""
         lag = self.lag
         with contextlib.nullcontext() if lag is None else lag.lock:
-            if self.moments.reserve(rows) and lag is not None and lag.arrays is not None:
-                moved: Any = {field: past_the_guard(self.state[key]) for field, key in self._fields.items()}
-                lag.arrays = lag.arrays._replace(**moved)
+            if self.moments.reserve(rows) and lag is not None and (old := lag.arrays) is not None:
+                lag.arrays = self.arrays(old.weight, past_the_guard)._replace(backlog=old.backlog)
 
 
 def _placed(held: Tensor, dtype: torch.dtype, device: torch.device, pinned: bool) -> Tensor:

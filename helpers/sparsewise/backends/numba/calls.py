@@ -15,8 +15,8 @@ from torch import Tensor
 
 from sparsewise.backends.formula import Formula, arithmetic_dtype
 from sparsewise.backends.numba import grouping, reading, stepping, summing
-from sparsewise.backends.numba.buffers import allocate
 from sparsewise.backends.numba.threads import OPENMP, allowed
+from sparsewise.backends.pages import on_huge_pages
 from sparsewise.backends.protocol import Arrays, Bags, Groups, out_of_range
 
 NAME, ON_DEVICE = "numba", False
@@ -29,6 +29,7 @@ _DTYPES = {
     torch.float16: (np.dtype(np.int16), np.dtype(np.float32)),
 }
 _NO_BACKLOG = None, None, 0, None
+_NO_BAGS = 0, None, None
 _NO_STEP = tuple(Formula(0.0))
 
 
@@ -44,17 +45,18 @@ def _ids(ids: Tensor) -> Tensor:
     return ids if ids.dtype is torch.int64 and ids.is_contiguous() else ids.long().contiguous()
 
 
-def _addresses(table: Arrays, shape: torch.Size) -> tuple[Any, ...]:
+def _addresses(table: Arrays) -> tuple[Any, ...]:
     """The fields of `table.Addresses`."""
     weight, mean, square, slots, step = table.weight, table.mean, table.square, table.slots, table.step
+    row_count, *row_shape = weight.shape
     behind: tuple[Any, ...] = _NO_BACKLOG
     if table.backlog is not None:
         last, history, clock = table.backlog
         behind = last.data_ptr(), history.data_ptr(), history.shape[0], clock.data_ptr()
     return (
         *_DTYPES[weight.dtype],
-        shape[0],
-        _width(shape),
+        row_count,
+        math.prod(row_shape),
         weight.data_ptr(),
         None if mean is None else mean.data_ptr(),
         None if square is None else square.data_ptr(),
@@ -67,99 +69,85 @@ def _addresses(table: Arrays, shape: torch.Size) -> tuple[Any, ...]:
     )
 
 
-def _width(shape: tuple[int, ...]) -> int:
-    return shape[1] if len(shape) == 2 else math.prod(shape[1:])
-
-
-def is_summed(gradient: Tensor) -> bool:
+def is_summed(gradient: Tensor, ids: Tensor) -> bool:
     if not gradient.is_coalesced():
         return False
-    ids, row_count = _ids(gradient._indices()), gradient.shape[0]
+    ids, row_count = _ids(ids), gradient.shape[0]
     outside, ascending = grouping.survey(ids.data_ptr(), ids.numel(), row_count)
     if outside:
         raise out_of_range(ids, row_count)
     return ascending
 
 
-def _add_up(
-    values: Tensor,
-    row_shape: list[int] | tuple[int, ...],
-    groups: Tensor,
-    distinct: int,
-    sources: int | None = None,
-    scales: int | None = None,
+def sum_duplicates(
+    ids: Tensor, values: Tensor, row_count: int, padding: int = -1, wait: bool = True
 ) -> tuple[Tensor, Tensor]:
-    dtype = values.dtype
-    rows, sums = allocate((1, distinct), torch.int64), allocate((distinct, *row_shape), dtype)
+    ids, count = _ids(ids), ids.numel()
+    if values.shape[0] != count:
+        raise ValueError(f"Values of shape {tuple(values.shape)} need one row for each of {count} ids.")
+    order = ids.new_empty(size=grouping.shape_of_groups(count))
+    if not grouping.group(ids.data_ptr(), count, row_count, padding, order.data_ptr()):
+        raise out_of_range(ids, row_count)
+    return sum_groups(values, values.shape, padding, (order, None, None))
+
+
+def sum_groups(values: Tensor, shape: torch.Size, padding: int, groups: Any) -> tuple[Tensor, Tensor]:
+    (order, sources, scales), (_, *row_shape) = groups, shape
+    order, sources_at, scales_at = _ids(order), None, None  # a saved-tensor hook may have repacked these
+    if sources is not None:
+        sources = sources.int().contiguous()
+        scales = None if scales is None else scales.to(arithmetic_dtype(values.dtype)).contiguous()
+        sources_at, scales_at = sources.data_ptr(), _address(scales)
+    groups_at, room = order.data_ptr(), order.shape[1]
+    distinct = grouping.count_distinct(groups_at, room)
+    rows, sums = order.new_empty(1, distinct), on_huge_pages(values.new_empty(distinct, *row_shape))
     summing.add_up(
-        OPENMP, allowed(), *_DTYPES[dtype], groups.data_ptr(), groups.shape[1], math.prod(row_shape),
-        values.data_ptr(), sources, scales, rows.data_ptr(), sums.data_ptr(),
+        OPENMP, allowed(), *_DTYPES[values.dtype], groups_at, room, math.prod(row_shape), values.data_ptr(),
+        sources_at, scales_at, rows.data_ptr(), sums.data_ptr(),
     )  # fmt: skip
     return rows, sums
 
 
-def sum_duplicates(
-    ids: Tensor, values: Tensor, row_count: int, padding: int = -1, wait: bool = True
-) -> tuple[Tensor, Tensor]:
-    ids, (count, *row_shape) = _ids(ids), values.shape
-    if count != ids.numel():
-        raise ValueError(f"Values of shape {tuple(values.shape)} need one row for each of {ids.numel()} ids.")
-    groups = allocate(grouping.shape_of_groups(count), torch.int64)
-    distinct = grouping.group(ids.data_ptr(), count, row_count, padding, groups.data_ptr())
-    if distinct < 0:
-        raise out_of_range(ids, row_count)
-    return _add_up(values, row_shape, groups, distinct)
-
-
-def sum_groups(values: Tensor, shape: torch.Size, padding: int, groups: Groups) -> tuple[Tensor, Tensor]:
-    order, sources, scales = groups
-    assert order is not None
-    order = _ids(order)  # a saved-tensor hook may have repacked these
-    distinct = grouping.count_distinct(order.data_ptr(), order.shape[1])
-    if sources is None:
-        return _add_up(values, shape[1:], order, distinct)
-    sources = sources.int().contiguous()
-    scales = None if scales is None else scales.to(arithmetic_dtype(values.dtype)).contiguous()
-    return _add_up(values, shape[1:], order, distinct, sources.data_ptr(), _address(scales))
+def _read(
+    table: Arrays, ids: Tensor, padding: int, learning: bool, output: Tensor, bags: Any
+) -> Tensor | None:
+    """Fill `output`, and give the ids' groups if `learning`."""
+    count = ids.numel()
+    order = ids.new_empty(size=grouping.shape_of_groups(count)) if learning else None
+    if not reading.read(
+        OPENMP, allowed(), _addresses(table), ids.data_ptr(), count, padding,
+        0 if order is None else order.data_ptr(), on_huge_pages(output).data_ptr(), *bags,
+    ):  # fmt: skip
+        raise out_of_range(ids, len(table.weight))
+    return order
 
 
 def gather(table: Arrays, ids: Tensor, padding: int, learning: bool, wait: bool) -> tuple[Tensor, Groups]:
-    ids, shape = _ids(ids), table.weight.shape
-    (row_count, *row_shape), count = shape, ids.numel()
-    order = allocate(grouping.shape_of_groups(count), torch.int64) if learning else None
-    output = allocate((*ids.shape, *row_shape), table.weight.dtype)
-    if not reading.gather(
-        OPENMP, allowed(), _addresses(table, shape), ids.data_ptr(), count, padding,
-        0 if order is None else order.data_ptr(), output.data_ptr(),
-    ):  # fmt: skip
-        raise out_of_range(ids, row_count)
-    return output, (order, None, None)
+    ids, (_, *row_shape) = _ids(ids), table.weight.shape
+    output = table.weight.new_empty(size=(*ids.shape, *row_shape))
+    return output, (_read(table, ids, padding, learning, output, _NO_BAGS), None, None)
 
 
 def pool(
     table: Arrays, ids: Tensor, bags: Bags, padding: int, learning: bool, wait: bool
 ) -> tuple[Tensor, Groups] | None:
-    ids, bounds, shape, dtype = _ids(ids), _ids(bags.bounds), table.weight.shape, table.weight.dtype
-    real, count, bag_count = arithmetic_dtype(dtype), ids.numel(), bounds.numel() - 1
-    sources, shares = allocate((count,), torch.int32), allocate((count,), real) if bags.mean else None
-    scales = shares if bags.scales is None else allocate((count,), real).copy_(bags.scales)
+    ids, bounds, real = _ids(ids), _ids(bags.bounds), arithmetic_dtype(table.weight.dtype)
+    count, bag_count = ids.numel(), bounds.numel() - 1
+    sources = ids.new_empty(count, dtype=torch.int32)
+    shares = ids.new_empty(count, dtype=real) if bags.mean else None
+    scales = shares if bags.scales is None else ids.new_empty(count, dtype=real).copy_(bags.scales)
     if not reading.describe_bags(
         ids.data_ptr(), count, bounds.data_ptr(), bag_count + 1, padding, sources.data_ptr(), _address(shares),
         _DTYPES[real][1],
     ):  # fmt: skip
         return None
-    order = allocate(grouping.shape_of_groups(count), torch.int64) if learning else None
-    output = allocate((bag_count, shape[1]), dtype)
-    if not reading.pool(
-        OPENMP, allowed(), _addresses(table, shape), ids.data_ptr(), count, padding,
-        0 if order is None else order.data_ptr(), output.data_ptr(), bag_count, bounds.data_ptr(), _address(scales),
-    ):  # fmt: skip
-        raise out_of_range(ids, shape[0])
+    output = table.weight.new_empty(bag_count, table.weight.shape[1])
+    order = _read(table, ids, padding, learning, output, (bag_count, bounds.data_ptr(), _address(scales)))
     return output, (order, sources, scales)
 
 
 def catch_up(table: Arrays, rows: Tensor) -> None:
-    rows, addresses = _ids(rows), _addresses(table, table.weight.shape)
+    rows, addresses = _ids(rows), _addresses(table)
     stepping.update(OPENMP, allowed(), addresses, _NO_STEP, rows.data_ptr(), rows.numel(), *[None] * 5)
 
 
@@ -173,7 +161,7 @@ def step(table: Arrays, rows: Tensor, gradient: Tensor, formula: Formula, skip: 
     stepping.update(
         OPENMP,
         allowed(),
-        _addresses(table, table.weight.shape),
+        _addresses(table),
         tuple(map(float, formula)),
         rows.data_ptr(),
         rows.numel(),

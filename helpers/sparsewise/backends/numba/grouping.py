@@ -56,15 +56,15 @@ def count_distinct(groups_at: int, room: int) -> int:
 
 
 @cached
-def group(ids_at: int, length: int, row_count: int, padding: int, groups_at: int) -> int:
+def group(ids_at: int, length: int, row_count: int, padding: int, groups_at: int) -> bool:
     """Radix-sort the ids other than `padding` into groups, keeping equal ones in order.
 
-    Returns how many are distinct, or -1 if one is outside the table.
+    False if one is outside the table.
     """
     ids = array_at(ids_at, (length,), np.int64)
     groups = array_at(groups_at, shape_of_groups(length), np.int64)
     if any_outside(ids, row_count):
-        return -1
+        return False
     id_bits, position_bits = _bit_length(row_count - 1), _bit_length(len(ids))
     most_bits = min(_MOST_DIGIT_BITS, _bit_length(groups.shape[1]) - 1)
     passes = (id_bits + most_bits - 1) // most_bits
@@ -106,4 +106,4 @@ def group(ids_at: int, length: int, row_count: int, padding: int, groups_at: int
         previous = row
     starts[distinct] = kept
     groups[1, -1] = distinct
-    return distinct
+    return True

@@ -13,12 +13,19 @@ import numba
 from filelock import FileLock  # torch brings it
 from numba.core.caching import FunctionCache
 from numba.core.compiler import Compiler
+from numba.extending import overload
 
 # Without reference counting: threads would fight over each array's counter once a row.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 inner: Callable[..., Any] = functools.partial(
     numba.njit, forceinline=True, no_cpython_wrapper=True, **OPTIONS
 )
+
+
+def by_types(choose: Callable[..., Any]) -> Any:
+    """For compiled code only. `choose` gets the types of a call's arguments, and gives the function for them."""
+    overload(choose, jit_options={"forceinline": True, **OPTIONS}, strict=False)(choose)
+    return choose
 
 
 class NoOverlap(Compiler):
@@ -30,21 +37,16 @@ class NoOverlap(Compiler):
 
 
 # numba's cache notices changes to a function's own file, but not to the files that it calls into.
-_FILES = sorted(
-    [
-        *Path(__file__).parent.glob("*.py"),
-        *(Path(__file__).parents[1] / name for name in ("backlog.py", "formula.py")),
-    ]
-)
+_HERE = Path(__file__).parent
+_FILES = [*sorted(_HERE.glob("*.py")), _HERE.parent / "backlog.py", _HERE.parent / "formula.py"]
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in _FILES))
 
 
 class _Cache(FunctionCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        self._cache_file._source_stamp = (
-            _SOURCES  # not the file's date, which each checkout and install changes
-        )
+        # Not the file's date, which each checkout and install changes.
+        self._cache_file._source_stamp = _SOURCES
 
     def save_overload(self, *compiled: Any) -> None:
         # Two processes that save at once can give two kernels one file. A full disk costs only the next start's time.

@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 from numba import float32, types, uint32
-from numba.extending import overload
 
 from sparsewise.backends.formula import COLUMN_STRIDE, mix
-from sparsewise.backends.numba.jit import OPTIONS, inner
+from sparsewise.backends.numba.jit import by_types, inner
 from sparsewise.backends.numba.memory import bits_of, copy, float_of
 
 _mix = inner(mix)
-_OPTIONS = {"forceinline": True, **OPTIONS}
 
 
 @inner
@@ -59,28 +57,19 @@ _FORMATS = {
 }
 
 
+@by_types
 def widen(stored: Any) -> Any:
     """A stored number in the dtype that arithmetic uses."""
-    raise TypeError("only compiled code can call this")
+    if stored not in _FORMATS:
+        return lambda stored: stored
+    decode = _FORMATS[stored][0]
+    return lambda stored: decode(stored)
 
 
-def workspace(row: Any, scratch: Any) -> Any:
-    """Where to compute a row that ends up in `row`: there, unless it has 16 bits."""
-    raise TypeError("only compiled code can call this")
-
-
-def store(work: Any, row: Any, width: int, key: int | None) -> None:
-    """Finish what `workspace` began: round to nearest or, with a key, at random."""
-    raise TypeError("only compiled code can call this")
-
-
-def widened(row: Any, scratch: Any, width: int) -> Any:
+@by_types
+def widened(row: Any, scratch: Any, width: Any) -> Any:
     """`row` itself if it has the dtype of `scratch`, or else its copy there."""
-    raise TypeError("only compiled code can call this")
 
-
-@overload(widened, jit_options=_OPTIONS, strict=False)
-def _widened(row: Any, scratch: Any, width: Any) -> Any:
     def copied(row: Any, scratch: Any, width: int) -> Any:
         for column in range(width):
             scratch[column] = widen(row[column])
@@ -89,33 +78,23 @@ def _widened(row: Any, scratch: Any, width: Any) -> Any:
     return (lambda row, scratch, width: row) if row == scratch else copied
 
 
-def write(work: Any, row: Any, count: int, streaming: bool) -> None:
+@by_types
+def write(work: Any, row: Any, count: Any, streaming: Any) -> Any:
     """Copy numbers that were computed elsewhere, rounding to nearest."""
-    raise TypeError("only compiled code can call this")
-
-
-@overload(write, jit_options=_OPTIONS, strict=False)
-def _write(work: Any, row: Any, count: Any, streaming: Any) -> Any:
     if row.dtype in _FORMATS:
         return lambda work, row, count, streaming: store(work, row, count, None)
     return lambda work, row, count, streaming: copy(work, row, count, streaming)
 
 
-@overload(widen, jit_options=_OPTIONS, strict=False)
-def _widen(stored: Any) -> Any:
-    if stored not in _FORMATS:
-        return lambda stored: stored
-    decode = _FORMATS[stored][0]
-    return lambda stored: decode(stored)
-
-
-@overload(workspace, jit_options=_OPTIONS, strict=False)
-def _workspace(row: Any, scratch: Any) -> Any:
+@by_types
+def workspace(row: Any, scratch: Any) -> Any:
+    """Where to compute a row that ends up in `row`: there, unless it has 16 bits."""
     return (lambda row, scratch: scratch) if row.dtype in _FORMATS else (lambda row, scratch: row)
 
 
-@overload(store, jit_options=_OPTIONS, strict=False)
-def _store(work: Any, row: Any, width: Any, key: Any) -> Any:
+@by_types
+def store(work: Any, row: Any, width: Any, key: Any) -> Any:
+    """Finish what `workspace` began: round to nearest or, with a key, at random."""
     if row.dtype not in _FORMATS:
         return lambda work, row, width, key: None
     _, encode, eps, smallest = _FORMATS[row.dtype]

@@ -55,42 +55,29 @@ def _fetch(
 
 
 @inner
-def _sort_meanwhile(part: int, ids: Any, table: Table, padding: int, groups_at: int) -> None:
+def _read(
+    part: int, parts: int, scratch: Any, spare: Any, ids: Any, table: Table, padding: int, groups_at: int, output: Any,
+    streaming: bool, bounds: Any, scales: Any,
+) -> None:  # fmt: skip
     if part == 0 and groups_at:
         group(np.int64(ids.ctypes.data), len(ids), len(table.weight), padding, groups_at)
-
-
-@inner
-def _gather(
-    part: int, parts: int, scratch: Any, spare: Any, ids: Any, table: Table, padding: int, groups_at: int, output: Any,
-    streaming: bool,
-) -> None:  # fmt: skip
-    _sort_meanwhile(part, ids, table, padding, groups_at)
     width, early = output.shape[1], look_ahead(output, (table.weight, table.mean, table.square))
-    for position in range(len(ids) * part // parts, len(ids) * (part + 1) // parts):
-        if not streaming:
-            prefetch_rows((row_of(output, position + early),), width)
-        source = _fetch(table, table.last, ids, position, early, scratch, spare, part)
-        copy(source, row_of(output, position), width, streaming)
-
-
-@inner
-def _pool(
-    part: int, parts: int, scratch: Any, spare: Any, ids: Any, table: Table, padding: int, groups_at: int, output: Any,
-    bounds: Any, scales: Any,
-) -> None:  # fmt: skip
-    _sort_meanwhile(part, ids, table, padding, groups_at)
-    width, early = output.shape[1], look_ahead(output, (table.weight, table.mean, table.square))
-    for bag in range(len(output) * part // parts, len(output) * (part + 1) // parts):
-        total = workspace(row_of(output, bag), row_of(scratch, parts + part))
-        for column in range(width):
-            total[column] = 0
-        for position in range(bounds[bag], bounds[bag + 1]):
-            if ids[position] != padding:
-                source = _fetch(table, table.last, ids, position, early, scratch, spare, part)
-                for column in range(width):
-                    total[column] += scaled(scales, position, widen(source[column]))
-        store(total, row_of(output, bag), width, None)
+    for place in range(len(output) * part // parts, len(output) * (part + 1) // parts):
+        if bounds is None:
+            if not streaming:
+                prefetch_rows((row_of(output, place + early),), width)
+            source = _fetch(table, table.last, ids, place, early, scratch, spare, part)
+            copy(source, row_of(output, place), width, streaming)
+        else:
+            total = workspace(row_of(output, place), row_of(scratch, parts + part))
+            for column in range(width):
+                total[column] = 0
+            for position in range(bounds[place], bounds[place + 1]):
+                if ids[position] != padding:
+                    source = _fetch(table, table.last, ids, position, early, scratch, spare, part)
+                    for column in range(width):
+                        total[column] += scaled(scales, position, widen(source[column]))
+            store(total, row_of(output, place), width, None)
 
 
 @cached
@@ -116,32 +103,18 @@ def describe_bags(
 
 
 @cached
-def gather(
-    openmp: int, allowed: int, addresses: Any, ids_at: int, count: int, padding: int, groups_at: int, output_at: int
-) -> bool:  # fmt: skip
-    """False, with nothing read, if an id is outside the table. So is `pool`."""
-    at, ids = Addresses(*addresses), array_at(ids_at, (count,), np.int64)
-    if any_outside(ids, at.row_count):
-        return False
-    threads, parts = split(count, at.width, allowed)
-    space = scratch_rows(parts, at.width, at.real), scratch_rows(parts, at.width, at.stored)
-    output = array_at(output_at, (count, at.width), at.stored)
-    work = ids, table_at(at, False), padding, groups_at, output, worth_streaming(output, threads)
-    share(_gather, openmp, threads, parts, space + work)
-    return True
-
-
-@cached
-def pool(
+def read(
     openmp: int, allowed: int, addresses: Any, ids_at: int, count: int, padding: int, groups_at: int, output_at: int,
-    bag_count: int, bounds_at: int, scales_at: Any,
+    bag_count: int, bounds_at: Any, scales_at: Any,
 ) -> bool:  # fmt: skip
+    """Without bounds, each id has its own output row. False, with nothing read, if an id is outside the table."""
     at, ids = Addresses(*addresses), array_at(ids_at, (count,), np.int64)
     if any_outside(ids, at.row_count):
         return False
     threads, parts = split(count, at.width, allowed)
     space = scratch_rows(2 * parts, at.width, at.real), scratch_rows(parts, at.width, at.stored)
-    work = ids, table_at(at, False), padding, groups_at, array_at(output_at, (bag_count, at.width), at.stored)
+    output = array_at(output_at, (count if bounds_at is None else bag_count, at.width), at.stored)
+    work = ids, table_at(at, False), padding, groups_at, output, worth_streaming(output, threads)
     bags = array_at(bounds_at, (bag_count + 1,), np.int64), array_at(scales_at, (count,), at.real)
-    share(_pool, openmp, threads, parts, space + work + bags)
+    share(_read, openmp, threads, parts, space + work + bags)
     return True

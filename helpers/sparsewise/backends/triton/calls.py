@@ -126,8 +126,8 @@ def sum_duplicates(ids: Tensor, values: Tensor, row_count: int, padding: int = -
     return plan.sum_duplicates(ids, values, row_count, padding, wait)
 
 
-def is_summed(gradient: Tensor) -> bool:
-    return gradient._indices().untyped_storage() in plans.summed  # looking at the rows would be a wait
+def is_summed(gradient: Tensor, ids: Tensor) -> bool:
+    return ids.untyped_storage() in plans.summed  # looking at the rows would be a wait
 
 
 def catch_up(table: Arrays, rows: Tensor) -> None:
