@@ -13,8 +13,8 @@ from torch import nn, optim
 from torch.amp import GradScaler
 
 import sparsewise as sw
-from sparsewise.diagnosis import NOTES
-from sparsewise.diagnosis.catalogue import CATALOGUE, CHAPTERS
+from sparsewise.diagnosis.catalogue import CATALOGUE
+from sparsewise.diagnosis.report import NOTES
 
 ROOT = Path(__file__).parents[2]
 TABLE, HEAD = "table.weight", ("head.weight", "head.bias")
@@ -549,6 +549,14 @@ def id_past_the_last_row(faulty, layer):
     )
 
 
+@expect("id-out-of-range", says="id 9 is out of range for a table of 5 rows")
+def id_past_the_last_row_of_a_bare_table_after_a_sound_lookup(faulty):
+    model = Net()
+    model.vectors = nn.Parameter(torch.randn(5, 4))
+    loss = lambda: model(batch()) + sw.rows(model.vectors, [9 if faulty else 4]).sum()  # noqa: E731
+    return script(model, sw.Adam(model.parameters()), loss)
+
+
 @expect(
     ("not-in-optimizer", "model.tables['user'].weight"),
     variants=[
@@ -619,4 +627,5 @@ def test_every_finding_has_a_case_a_line_in_the_docs_and_a_chapter():
     assert {code for case in CASES for code, _ in case.values[2]} == CATALOGUE.keys() - {*NOTES, *NEED_RANKS}
     lines = (ROOT / "docs/diagnose.md").read_text(encoding="utf-8").splitlines()
     assert sorted(line.split("`")[1] for line in lines if line.startswith("| `")) == sorted(CATALOGUE)
-    assert [name for name in CHAPTERS.values() if not (ROOT / f"notebooks/{name}.ipynb").exists()] == []
+    chapters = {name for fault in CATALOGUE.values() for name in fault.chapters}
+    assert [name for name in chapters if not (ROOT / f"notebooks/{name}.ipynb").exists()] == []

@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 from diagnosis_scripts import NEED_RANKS, Net
+from torch import nn
 
 import sparsewise as sw
 from sparsewise.diagnosis.catalogue import CATALOGUE
+from sparsewise.diagnosis.names import Names
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Parameter group", "ignore:Anomaly Detection", "ignore:Error detected"
@@ -361,3 +363,36 @@ def test_a_remedy_uses_the_readers_names_and_keeps_each_groups_options(build, gi
     exec(statement, names)
     assert f"= sw.{kind}(" in statement and options() == before
     assert not sw.diagnose(names["net"], eval(given, names), names["train"])
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda table: nn.Sequential(nn.Identity(), nn.Identity(), table)[1:],  # its names start at 1
+        lambda table: nn.ModuleList([nn.Identity(), nn.ModuleList([table])]),
+        lambda table: nn.ModuleDict({"0": nn.ModuleDict({"class": nn.ModuleDict({"user's id": table})})}),
+    ],
+)
+def test_a_layer_in_a_container_can_be_replaced_under_the_name_that_a_remedy_gives_it(hold):
+    table, successor = nn.Embedding(5, 2), sw.Embedding(5, 2)
+    net = hold(table)
+    names = Names(net, [("table", table), ("net", net)])
+    assert eval(names.of(table.weight), {"net": net}) is table.weight
+    exec(f"{names.of(table)} = successor", {"net": net, "successor": successor})
+    assert [*map(id, net.parameters())] == [id(successor.weight)]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_remedy_reaches_into_a_scripted_model():
+    net = torch.jit.script(nn.Sequential(nn.Embedding(5, 2, sparse=True), nn.Linear(2, 1)))
+    table, *head = net.parameters()
+    optimizer = torch.optim.SGD(head)
+
+    def step():
+        net.zero_grad()
+        net(torch.tensor([1])).sum().backward()
+        optimizer.step()
+
+    (finding,) = sw.diagnose(net, optimizer, step)
+    exec(pieces(finding.remedy)[-1], {"net": net})
+    assert not table.requires_grad and not sw.diagnose(net, optimizer, step)

@@ -39,3 +39,14 @@ def test_the_plan_for_touched_moments_on_a_card_is_within_a_tenth_of_the_peak(na
             optimizer.step()
     plan = sw.plan_memory(ROWS, WIDTH, ids_per_step=BATCH, rows_seen=seen, optimizer=name)
     assert plan["touched"].total == pytest.approx(allocated.peak, rel=0.1)
+
+
+@pytest.mark.parametrize("first_moment", [None, True])
+def test_the_plan_for_rowwise_moments_counts_a_first_moment_that_is_kept_for_later(first_moment):
+    options = {"betas": (0.0, 0.9), "first_moment": first_moment}
+    table = sw.Embedding(ROWS, WIDTH)
+    optimizer = sw.Adam(table.parameters(), moments="rowwise", **options)
+    table(torch.arange(BATCH)).sum().backward()
+    optimizer.step()
+    held = sum(value.nbytes for value in optimizer.state[table.weight].values() if value.dim())
+    assert sw.plan_memory(ROWS, WIDTH, ids_per_step=BATCH, **options)["rowwise"].state == held

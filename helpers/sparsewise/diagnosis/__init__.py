@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from torch import nn
 from torch.amp import GradScaler
@@ -11,16 +11,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
 from sparsewise.diagnosis import checks, errors
+from sparsewise.diagnosis.names import variables_of
 from sparsewise.diagnosis.remedies import Wording
 from sparsewise.diagnosis.report import Finding, Report
 from sparsewise.diagnosis.snapshot import GENERATORS, Snapshot
-from sparsewise.diagnosis.training import Seen, Training
-from sparsewise.diagnosis.variables import Named, variables_of
+from sparsewise.diagnosis.training import Training
 from sparsewise.diagnosis.watch import Watch
 
 __all__ = ["Finding", "Report", "diagnose"]
 
-NOTES = ("lazy-updates", "whole-read", "dense-tables", "not-restored")
 _RESTORED = (LRScheduler, GradScaler, AveragedModel, *GENERATORS)
 
 
@@ -64,56 +63,22 @@ def diagnose(
             f"restore takes a list, not {type(restore).__name__}. Pass restore=[scheduler, scaler]."
         )
     training, variables = Training(model, optimizer), variables_of(step)
-    if unfit := list(checks.unfit_to_run(training)):
-        return _report(training, variables, unfit, calls=0)
+    checks.before_running(training)
+    if training.found("meta-parameter", "outgrown-state"):  # torch could write past the end of such state
+        return Wording(training, variables).report(calls=0)
 
     with Snapshot() as snapshot:
-        snapshot.keep(*training.given, model)
+        snapshot.keep(*training.given, model, *restore)
         snapshot.keep(*(value for _, value in variables if issubclass(type(value), _RESTORED)))
-        snapshot.keep(
-            *restore,
-            *(getattr(each, "__dict__", None) for each in restore if not isinstance(each, Optimizer)),
-        )
-        snapshot.keep_random_state()
-        seen, failure = list(checks.before_running(training)), []
-        with Watch(training, snapshot) as watch:
-            try:
-                while watch.calls < max_calls and not watch.has_seen(steps):
-                    watch.call(step)
-            except Exception as error:
-                if not (failure := list(errors.explain(error, watch))):
-                    raise
-        seen += [
-            *checks.after_running(watch, failure),
-            *watch.seen,
-            *watch.whole_reads(),
-            *_not_restored(watch),
-        ]
-        if not failure:
-            seen += checks.between_ranks(training)
-            if tables := errors.at_risk_when_compiled(training, variables):
-                watch.calls += 1
-                failure = errors.when_compiled(step, tables)
-    return _report(training, variables, failure + seen, watch.calls)
-
-
-def _not_restored(watch: Watch) -> Iterator[Seen]:
-    def lacks(kind: type) -> bool:
-        return not any(isinstance(each, kind) for each in watch.snapshot.kept.values())
-
-    groups = [group for optimizer in watch.training.optimizers for group in optimizer.param_groups]
-    if any("initial_lr" in group for group in groups) and lacks(LRScheduler):
-        yield Seen("not-restored", kind="scheduler", variable="scheduler")
-    if any(watch.unscaled.values()) and lacks(GradScaler):
-        yield Seen("not-restored", kind="GradScaler", variable="scaler")
-
-
-def _report(training: Training, variables: Named, seen: list[Seen], calls: int) -> Report:
-    first: dict[object, Seen] = {}
-    for each in seen:  # most faults are seen again at every call
-        about = (each.optimizer, str(each.facts)) if each.parameter is None else id(each.parameter)
-        first.setdefault((each.code, about), each)
-    distinct = list(first.values())
-    found = list(map(Wording(training, variables, distinct).finding, distinct))
-    notes = [each for each in found if each.code in NOTES]
-    return Report([each for each in found if each.code not in NOTES], calls, notes)
+        snapshot.keep(*(getattr(each, "__dict__", ()) for each in restore if not isinstance(each, Optimizer)))
+        watch, failed = Watch(training, snapshot), False
+        try:
+            watch.run(step, steps, max_calls)
+        except Exception as error:
+            if not (failed := errors.explain(error, watch)):
+                raise
+        checks.after_running(watch, failed)
+        if not failed:
+            checks.between_ranks(training)
+            errors.call_compiled(step, variables, watch)
+    return Wording(training, variables).report(watch.calls)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.resources import files
+from typing import NamedTuple
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -14,8 +14,7 @@ else:
     import tomli as tomllib
 
 
-@dataclass(frozen=True)
-class Fault:
+class Fault(NamedTuple):
     """The head of catalogue.toml explains the fields."""
 
     chapters: Sequence[str]
@@ -26,13 +25,15 @@ class Fault:
     symptom: str = ""
     words: Sequence[str] = ()
 
-    def raised_as(self, message: str) -> bool:
-        return bool(self.pattern and re.search(self.pattern, message, re.IGNORECASE))
-
 
 _WORDS = tomllib.loads(files(__package__).joinpath("catalogue.toml").read_text(encoding="utf-8"))
-CHAPTERS: dict[str, str] = _WORDS.pop("chapters")
-CATALOGUE = {
-    code: Fault(**{**fields, "chapters": [CHAPTERS[str(number)] for number in fields["chapters"]]})
-    for code, fields in _WORDS.items()
-}
+CATALOGUE = {code: Fault(**fields) for code, fields in _WORDS.items()}
+
+
+def code_of(error: Exception) -> str:
+    """Empty if the catalogue does not know it."""
+    message = f"{type(error).__name__}: {error}"
+    for code, fault in CATALOGUE.items():
+        if fault.pattern and re.search(fault.pattern, message, re.IGNORECASE):
+            return code
+    return ""

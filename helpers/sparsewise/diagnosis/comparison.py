@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -11,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsewise.diagnosis.remedies import as_code, path_to
+from sparsewise.diagnosis.names import Names, variables_of
 from sparsewise.diagnosis.trail import is_whole
 from sparsewise.diagnosis.trials import Choice, Trial, Trials
-from sparsewise.diagnosis.variables import name_of, variables_of
-from sparsewise.nn.sparsify import LOOKUP_LAYERS, holders
+from sparsewise.nn.sparsify import holders
 
 # The nearer to dense training, the earlier.
 CHOICES = {
@@ -27,7 +25,6 @@ CHOICES = {
     "lazy, rowwise": Choice("rowwise"),
 }
 _WORTH_IT = 1.2  # times as fast, or as small
-_MAKE_DENSE = "register_post_accumulate_grad_hook(lambda p: setattr(p, 'grad', p.grad.to_dense()))"
 
 
 class Comparison(dict[str, Trial]):
@@ -85,19 +82,19 @@ def compare(
     if "foreach" not in adamw_options and all(each.is_floating_point() for each in parameters):
         adamw_options.setdefault("fused", True)  # sparse has to beat torch at its fastest
     trials, result = Trials(model, loss, batches, adamw_options), Comparison()
-    result["dense"] = trials.run(CHOICES["dense"])
-    for name, choice in itertools.islice(CHOICES.items(), 1, None):
+    for name, choice in CHOICES.items():
         try:
             result[name] = trials.run(choice)
         except (ValueError, RuntimeError) as error:
-            if name == "lazy" and result["dense"].step_ms is None:
-                raise  # it takes every option, and nothing has shown that the loss works
+            # These two take every option, so the first of them to run shows whether the loss works.
+            if name == "dense" or (name == "lazy" and result["dense"].step_ms is None):
+                raise
             result.skipped[name] = str(error).partition("\n")[0]
-        if trials.sparse.get(choice.moments) == []:
+        if name != "dense" and trials.sparse.get(choice.moments) == []:
             del result[name]
             break
     result.best, result.verdict = _judge(result)
-    result.lines = _lines(trials, CHOICES[result.best], name_of(model, variables_of(loss), "model"))
+    result.lines = trials.lines(CHOICES[result.best], Names(model, variables_of(loss)))
     return result
 
 
@@ -121,20 +118,3 @@ def _judge(result: Comparison) -> tuple[str, str]:
 def _pays(name: str, gain: str) -> str:
     model = "the same model" if CHOICES[name].matched else "another model, so check your score"
     return f"Sparse pays: {name} {gain}. It trains {model}."
-
-
-def _lines(trials: Trials, choice: Choice, model: str) -> str:
-    if choice.moments == "dense":
-        layers = [
-            name
-            for name, each in trials.model.named_modules()
-            if isinstance(each, LOOKUP_LAYERS) and each.sparse
-        ]
-        lines = [f"{path_to(model, name, 'get_submodule')}.sparse = False" for name in layers]
-        lines += [f"{path_to(model, name)}.{_MAKE_DENSE}" for name in trials.sparse.get("dense", [])]
-        return "\n".join(
-            [*lines, f"optimizer = torch.optim.AdamW({model}.parameters(){as_code(trials.options)})"]
-        )
-    options = trials.options | ({} if choice.moments == "full" else {"moments": choice.moments})
-    lines = [f"sw.sparsify({model})", f"optimizer = sw.AdamW({model}.parameters(){as_code(options)})"]
-    return "\n".join([*lines, *[f"optimizer.match_dense({model})"] * choice.matched])

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
 from sparsewise import _torch
-from sparsewise.diagnosis.catalogue import CATALOGUE
-from sparsewise.diagnosis.training import Seen, Training, parameters_of
-from sparsewise.diagnosis.variables import Named
-from sparsewise.diagnosis.watch import Watch
+from sparsewise.diagnosis import graph
+from sparsewise.diagnosis.catalogue import code_of
+from sparsewise.diagnosis.names import Named
+from sparsewise.diagnosis.training import parameters_of
+from sparsewise.diagnosis.watch import BACKWARD, Watch
 from sparsewise.match_dense import is_matched
 from sparsewise.nn.layers import SparsifiedEmbedding
 
 _ABOUT_LAYOUT = re.compile(r"sparse(?!wise)|memory format|stride|storage|layout", re.IGNORECASE)
 _TORCHS_LOOKUPS = (nn.Embedding, nn.EmbeddingBag, SparsifiedEmbedding)
-_RAISED_BY_A_SPARSE_GRADIENT = ("sparse-refused", "sparse-clipping", "sparse-operation")
 
 
 def _quoted(error: Exception) -> str:
@@ -26,70 +26,62 @@ def _quoted(error: Exception) -> str:
     return f"{type(error).__name__}: {textwrap.shorten(gist, 200)}"
 
 
-def explain(error: Exception, watch: Watch) -> Iterator[Seen]:
-    """Nothing for an error that is not one of the known ones."""
-    message, optimizer, quoted = f"{type(error).__name__}: {error}", watch.stepping, _quoted(error)
-    code = next((code for code, fault in CATALOGUE.items() if fault.raised_as(message)), None)
-    suspects = watch.training.parameters() if optimizer is None else parameters_of(optimizer)
-    gradients = {each: each.grad for each in suspects if each.grad is not None}
-    sparse = [each for each, gradient in gradients.items() if gradient.is_sparse]
-    culprits: list[Tensor | None] = [None]
+def explain(error: Exception, watch: Watch) -> bool:
+    """False for an error that is not one of the known ones."""
+    training, optimizer, code = watch.training, watch.stepping, code_of(error)
+    suspects = parameters_of(optimizer) if optimizer else training.parameters()
+    sparse = [each for each in suspects if each.grad is not None and each.grad.is_sparse]
+    culprits: Sequence[Tensor | None] = [None]  # the step as a whole
     if code == "no-inf-checks":
-        for each in watch.training.optimizers:
+        for each in training.optimizers:
             if all(parameter.grad is None for parameter in parameters_of(each)):
-                yield Seen(code, None, each, error=quoted)
-        return
+                training.note(code, None, each, error=_quoted(error))
+        return bool(training.found(code))
     if code == "id-out-of-range":
         culprits = [watch.looking_up]
     elif code == "dense-refused":
-        culprits = [each for each, gradient in gradients.items() if not gradient.is_sparse]
-    elif code in _RAISED_BY_A_SPARSE_GRADIENT and sparse:
-        culprits = [*sparse]
-    elif code is None and optimizer is not None and _ABOUT_LAYOUT.search(message):
-        code, culprits = "sparse-refused", [*sparse]
-    elif code is None:
+        culprits = [each for each in suspects if each.grad is not None and not each.grad.is_sparse]
+    elif code in ("sparse-refused", "sparse-clipping", "sparse-operation") and sparse:
+        culprits = sparse
+    elif not code and optimizer and _ABOUT_LAYOUT.search(str(error)):
+        code, culprits = "sparse-refused", sparse
+    elif not code:
         code, culprits = _by_the_failed_call(error, watch)
-    where = f"in {watch.training.label(optimizer)}.step()" if optimizer else "outside the optimizer"
-    for parameter in culprits:
-        yield Seen(code, parameter, optimizer, error=quoted, where=where)
+    where = f"in {training.label(optimizer)}.step()" if optimizer else "outside the optimizer"
+    for culprit in culprits:
+        training.note(code, culprit, optimizer, error=_quoted(error), where=where)
+    return bool(culprits)
 
 
-def _by_the_failed_call(error: Exception, watch: Watch) -> tuple[str, list[Tensor | None]]:
+def _by_the_failed_call(error: Exception, watch: Watch) -> tuple[str, list[Tensor]]:
     """Many of torch's messages never say "sparse", so go by what the call had in hand."""
-    raised, shapes = watch.failed_call
-    if raised is not error:
+    raised, function, tensors = watch.failed_call
+    sparse = {parameter: trail for parameter, trail in watch.trails.items() if trail.is_sparse()}
+    if raised is error and (shapes := {each.shape for each in tensors if each.is_sparse}):
+        return "sparse-operation", [parameter for parameter in sparse if parameter.shape in shapes]
+    if not (raised is error and function in BACKWARD and _ABOUT_LAYOUT.search(str(error))):
         return "", []
-    trails = watch.trails.values()
-    if shapes:
-        return "sparse-operation", [
-            t.parameter for t in trails if t.is_sparse() and t.parameter.shape in shapes
-        ]
-    if not (watch.in_backward and _ABOUT_LAYOUT.search(str(error))):
-        return "", []
-    if hooked := [trail.parameter for trail in trails if trail.arriving and trail.is_sparse()]:
-        return "sparse-operation", [*hooked]
-    waiting = (trail.parameter for trail in trails if trail.backward_pass < watch.backward_passes)
-    return "sparse-backward", [parameter for parameter in waiting if parameter in watch.behind_sparse_lookups]
+    if in_hooks := [parameter for parameter, trail in sparse.items() if trail.arriving]:
+        return "sparse-operation", in_hooks
+    tables = graph.behind_sparse_lookups(graph.nodes_from(*tensors))
+    waiting = (each for each, trail in watch.trails.items() if trail.backward_pass < watch.backward_passes)
+    return "sparse-backward", [parameter for parameter in waiting if parameter in tables]
 
 
-def at_risk_when_compiled(training: Training, variables: Named) -> list[Tensor]:
-    """The tables of torch's own sparse layers, if the model or one of the step's functions is compiled."""
-    if not any(map(_torch.is_compiled, [*training.model.modules(), *(value for _, value in variables)])):
-        return []
-    return [
-        parameter
-        for parameter in training.in_model
-        for layer in training.lookup_layers(parameter)
-        if type(layer) in _TORCHS_LOOKUPS and layer.sparse and not is_matched(parameter)
+def call_compiled(step: Callable[[], object], variables: Named, watch: Watch) -> None:
+    """The watch keeps the compiler off. Where it may meet torch's own sparse layers, call once more with it."""
+    callables = [*watch.training.model.modules(), *(value for _, value in variables)]
+    at_risk = [
+        table
+        for table, layers in watch.training.tables.items()
+        if any(type(layer) in _TORCHS_LOOKUPS and layer.sparse for layer in layers) and not is_matched(table)
     ]
-
-
-def when_compiled(step: Callable[[], object], tables: list[Tensor]) -> list[Seen]:
-    """The watch keeps the compiler off, so call the step once more without it."""
-    try:
-        step()
-    except Exception as error:
-        if not _ABOUT_LAYOUT.search(str(error)):
-            raise
-        return [Seen("compiler-crash", parameter, error=_quoted(error)) for parameter in tables]
-    return []
+    if at_risk and any(map(_torch.is_compiled, callables)):
+        watch.calls += 1
+        try:
+            step()
+        except Exception as error:
+            if not _ABOUT_LAYOUT.search(str(error)):
+                raise
+            for table in at_risk:
+                watch.training.note("compiler-crash", table, error=_quoted(error))

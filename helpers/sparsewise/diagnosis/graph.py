@@ -11,8 +11,9 @@ from torch import Tensor
 
 Node = Any  # torch.autograd.graph.Node, with the private fields that each kind has
 
-COPIES = ("ToCopy", "Clone")
-LOOKUPS = ("Embedding", "EmbeddingBag")
+COPIES = {"ToCopy", "Clone"}
+LOOKUPS = {"Embedding", "EmbeddingBag"}
+INDEXING = {"Index", "IndexSelect", "Slice", "Select", "Gather", "Split", "SplitWithSizes"}
 
 
 def operation(node: Node) -> str:
@@ -24,9 +25,14 @@ def gives_sparse(node: Node) -> bool:
     return ours or getattr(node, "_saved_sparse", False) or getattr(node, "_saved_sparse_grad", False)
 
 
-def nodes_from(roots: Iterable[Node]) -> set[Node]:
+def is_lookup(node: Node) -> bool:
+    return gives_sparse(node) or operation(node) in LOOKUPS
+
+
+def nodes_from(*roots: Any) -> set[Node]:
+    """All that lies behind these losses or nodes."""
     seen: set[Node] = set()
-    waiting = list(roots)
+    waiting = [getattr(root, "grad_fn", root) for root in roots]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
@@ -37,7 +43,7 @@ def nodes_from(roots: Iterable[Node]) -> set[Node]:
 def behind_sparse_lookups(nodes: Iterable[Node]) -> set[Tensor]:
     """The tables that are looked up with a sparse gradient, or the leaves that they were computed from."""
     tables = [node.next_functions[0][0] for node in nodes if gives_sparse(node)]
-    return {node.variable for node in nodes_from(tables) if hasattr(node, "variable")}
+    return {node.variable for node in nodes_from(*tables) if hasattr(node, "variable")}
 
 
 def readers(nodes: Iterable[Node]) -> dict[Tensor, list[Node]]:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-_NAMES_SHOWN = 6
+from torch import Tensor
+
+NOTES = ("lazy-updates", "whole-read", "dense-tables", "not-restored")
+_MOST_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,8 @@ class Finding:
     chapter: str
 
     def __str__(self) -> str:
-        return _text(self, self.parameter or "")
+        paragraphs = (self.cause, f"Remedy: {self.remedy}", f"Chapter: {self.chapter}")
+        return "\n".join([f"[{self.code}] {self.parameter or ''}".rstrip(), *map(_wrapped, paragraphs)])
 
 
 class Report(list[Finding]):
@@ -30,11 +34,9 @@ class Report(list[Finding]):
     `calls` is how often the step was run. `notes` are about choices that are sound but easy to overlook.
     """
 
-    def __init__(
-        self, findings: Iterable[Finding] = (), calls: int = 0, notes: Iterable[Finding] = ()
-    ) -> None:
-        super().__init__(findings)
-        self.calls, self.notes = calls, list(notes)
+    def __init__(self, found: Sequence[Finding] = (), calls: int = 0) -> None:
+        super().__init__(each for each in found if each.code not in NOTES)
+        self.calls, self.notes = calls, [each for each in found if each.code in NOTES]
 
     @property
     def codes(self) -> set[str]:
@@ -53,7 +55,7 @@ def _grouped(findings: Iterable[Finding]) -> Iterator[str]:
     for each in findings:
         grouped.setdefault((each.code, each.cause), []).append(each)
     for alike in grouped.values():
-        yield _text(alike[0], _listed([each.parameter for each in alike if each.parameter]))
+        yield str(replace(alike[0], parameter=listed([each.parameter for each in alike if each.parameter])))
 
 
 def _wrapped(text: str) -> str:
@@ -67,11 +69,7 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _listed(names: list[str]) -> str:
-    hidden = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
-
-
-def _text(each: Finding, names: str) -> str:
-    paragraphs = (each.cause, f"Remedy: {each.remedy}", f"Chapter: {each.chapter}")
-    return "\n".join([f"[{each.code}] {names}".rstrip(), *map(_wrapped, paragraphs)])
+def listed(items: Sequence[str] | Tensor) -> str:
+    """Names, or the ids of rows."""
+    hidden = len(items) - _MOST_SHOWN
+    return ", ".join(map(format, items[:_MOST_SHOWN])) + (f" and {hidden:,} more" if hidden > 0 else "")

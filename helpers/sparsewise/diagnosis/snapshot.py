@@ -25,18 +25,22 @@ _PIECE_BYTES = 8 << 20
 
 
 class Snapshot(contextlib.ExitStack):
-    """What is kept is restored on the way out, last first; a failure in one part does not stop the others."""
+    """The global random state, and whatever is kept, is restored on the way out.
+
+    The last goes first, and a failure in one part does not stop the others.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.kept: dict[int, object] = {}  # holds the objects, so that no id is used again
-
-    def keep_random_state(self) -> None:
+        self._kept: dict[int, object] = {}  # holds the objects, so that no id is used again
         self.keep(torch.default_generator, random._inst, np.random.mtrand._rand)
         if torch.cuda.is_initialized():
             self.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         if torch.backends.mps.is_available():
             self.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+
+    def has(self, kind: type) -> bool:
+        return any(isinstance(each, kind) for each in self._kept.values())
 
     def set_gradient_aside(self, parameter: Tensor) -> None:
         self.callback(_give_gradient, parameter, parameter.grad)
@@ -44,8 +48,8 @@ class Snapshot(contextlib.ExitStack):
 
     def keep(self, *things: Any) -> None:
         for thing in things:
-            if not isinstance(thing, int | float | str) and id(thing) not in self.kept:
-                self.kept[id(thing)] = thing
+            if not isinstance(thing, int | float | str) and id(thing) not in self._kept:
+                self._kept[id(thing)] = thing
                 self._keep_one(thing)
 
     def _keep_one(self, thing: Any) -> None:
@@ -102,8 +106,8 @@ class Snapshot(contextlib.ExitStack):
             self.callback(
                 _rebind, tensor, data.dtype, memory, data.storage_offset(), data.shape, data.stride()
             )
-        if id(memory) not in self.kept:
-            self.kept[id(memory)] = memory
+        if id(memory) not in self._kept:
+            self._kept[id(memory)] = memory
             self._keep_bytes(memory)
 
     def _keep_bytes(self, memory: UntypedStorage) -> None:

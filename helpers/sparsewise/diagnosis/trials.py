@@ -19,9 +19,11 @@ import torch
 from torch import Tensor, nn
 
 from sparsewise.diagnosis import graph
-from sparsewise.diagnosis.catalogue import CATALOGUE
+from sparsewise.diagnosis.catalogue import code_of
+from sparsewise.diagnosis.names import Names
+from sparsewise.diagnosis.remedies import as_code
 from sparsewise.diagnosis.snapshot import Snapshot
-from sparsewise.diagnosis.trail import numbers_in
+from sparsewise.diagnosis.trail import in_pieces, numbers_in
 from sparsewise.diagnosis.training import AdamW
 from sparsewise.nn.sparsify import LOOKUP_LAYERS, holders, looks_up, sparsify
 from sparsewise.optim.memory import plan_memory
@@ -30,9 +32,10 @@ STEPS = 30
 _LARGE_BYTES = 1e8
 _HEADROOM = 1.25  # for activations and temporaries
 _CONTAINER_FILES = [
-    ("memory.max", "memory.stat", "anon"),
-    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
+    ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "total_rss"),
 ]
+_MAKE_DENSE = "register_post_accumulate_grad_hook(lambda p: setattr(p, 'grad', p.grad.to_dense()))"
 
 
 class Choice(NamedTuple):
@@ -53,17 +56,15 @@ class Trials:
         self, model: nn.Module, loss: Callable[..., Tensor], batches: Iterable[Any], options: dict[str, Any]
     ) -> None:
         self.model, self.loss, self.options = model, loss, options
-        with Snapshot() as snapshot:
-            snapshot.keep_random_state()  # a DataLoader draws on it
+        with Snapshot():  # a DataLoader draws on the random state
             self.batches = list(itertools.islice(itertools.cycle(batches), STEPS))
         if not self.batches:
             raise ValueError("batches is empty. Pass a list of batches, a DataLoader or a fresh generator.")
         self.dense_weights: list[Tensor] = []
-        self.sparse: dict[str, list[str]] = {}  # by `moments`: the parameters that got a sparse gradient
+        self.sparse: dict[str, list[Tensor]] = {}  # by `moments`: the parameters that got a sparse gradient
 
     def run(self, choice: Choice) -> Trial:
-        with Snapshot() as snapshot, torch.enable_grad():
-            snapshot.keep_random_state()  # so each trial also gets the same dropout
+        with Snapshot(), torch.enable_grad():  # so each trial also gets the same dropout
             self._prepare(nn.Embedding(1, 1), choice)  # it refuses options that this choice cannot follow
             least = self._estimate(choice, rows_seen=0)
             if least.total() > _LARGE_BYTES:
@@ -72,7 +73,7 @@ class Trials:
                 if all(_HEADROOM * size < free_bytes(device) for device, size in least.items()):
                     return self._train(copy.deepcopy(self.model), choice)
             except RuntimeError as error:
-                if not CATALOGUE["out-of-memory"].raised_as(str(error)):
+                if code_of(error) != "out-of-memory":
                     raise
             return Trial(self._estimate(choice, rows_seen=None).total())
 
@@ -87,6 +88,19 @@ class Trials:
         if choice.matched:
             optimizer.match_dense(model)
         return optimizer
+
+    def lines(self, choice: Choice, names: Names) -> str:
+        """What `_prepare` does, as code for the reader."""
+        model, options = names.of(self.model), as_code(self.options)
+        if choice.moments == "dense":
+            layers = [each for each in self.model.modules() if isinstance(each, LOOKUP_LAYERS)]
+            lines = [f"{names.of(layer)}.sparse = False" for layer in layers if layer.sparse]
+            lines += [f"{names.of(parameter)}.{_MAKE_DENSE}" for parameter in self.sparse.get("dense", [])]
+            return "\n".join([*lines, f"optimizer = torch.optim.AdamW({model}.parameters(){options})"])
+        if choice.moments != "full":
+            options += f", moments={choice.moments!r}"
+        lazy = f"sw.sparsify({model})\noptimizer = sw.AdamW({model}.parameters(){options})"
+        return f"{lazy}\noptimizer.match_dense({model})" if choice.matched else lazy
 
     def _train(self, model: nn.Module, choice: Choice) -> Trial:
         optimizer, sparse = self._prepare(model, choice), {}
@@ -105,7 +119,7 @@ class Trials:
                         parameter.grad = parameter.grad.to_dense()
             optimizer.step()
             times.append(_now() - start)
-        self.sparse[choice.moments] = list(sparse)
+        self.sparse[choice.moments] = [self.model.get_parameter(name) for name in sparse]
         held = [*model.parameters(), *(parameter.grad for parameter in model.parameters())]
         held += [value for state in optimizer.state.values() for value in state.values()]
         memory = sum(numbers_in(each).nbytes for each in held if isinstance(each, Tensor))
@@ -117,10 +131,7 @@ class Trials:
     def _from_dense(self, model: nn.Module) -> float:
         squares = 0.0
         for pair in zip(model.parameters(), self.dense_weights, strict=False):
-            pieces = (
-                each.detach().flatten().split(1 << 20) for each in pair
-            )  # no temporary as big as a table
-            for ours, dense in zip(*pieces, strict=True):
+            for ours, dense in in_pieces(*pair):
                 squares += (ours.cpu() - dense).abs().double().square().sum().item()
         return math.sqrt(squares)
 
@@ -142,7 +153,7 @@ class Trials:
 def _check_loss(loss: object, model: nn.Module) -> None:
     if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
         raise ValueError("loss(model, batch) must return a tensor of one number that depends on the model.")
-    leaves = graph.readers(graph.nodes_from([loss.grad_fn]))
+    leaves = graph.readers(graph.nodes_from(loss))
     if {leaf for leaf in leaves if isinstance(leaf, nn.Parameter)} - {*model.parameters()}:
         raise ValueError(
             "loss(model, batch) reads a parameter that is not in the model it is given, which is a copy. "
@@ -166,9 +177,7 @@ def free_bytes(device: torch.device) -> float:
         limits.append(1024 * _number_in("/proc/meminfo", "MemAvailable:"))
     for limit, usage, label in _CONTAINER_FILES:
         with contextlib.suppress(OSError, ValueError):  # with no limit, the file has no number
-            limits.append(
-                _number_in(f"/sys/fs/cgroup/{limit}") - _number_in(f"/sys/fs/cgroup/{usage}", label)
-            )
+            limits.append(_number_in(limit) - _number_in(usage, label))
     return min(limits)
 
 

@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sparsewise.diagnosis.trail import Trail, is_finite, nonzero_rows
-from sparsewise.diagnosis.training import OURS, Seen
+from sparsewise.diagnosis.report import listed
+from sparsewise.diagnosis.trail import Trail, is_finite, is_whole, nonzero_rows
+from sparsewise.diagnosis.training import OURS
 from sparsewise.match_dense import is_matched
 from sparsewise.nn import lookups
+from sparsewise.optim.rules import Group
 
 _ROWS_SAMPLED = 1024
-
-
-def listed(rows: Tensor) -> str:
-    return ", ".join(map(str, rows[:5].tolist())) + ", ..." * (len(rows) > 5)
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 @torch.no_grad()
@@ -28,65 +27,52 @@ def _read(parameter: Tensor, rows: Tensor | None) -> Tensor:
     return lookups.rows(parameter, rows) if is_matched(parameter) else parameter[rows]
 
 
-def is_lazy(optimizer: Optimizer, parameter: Tensor) -> bool:
+def _is_lazy(optimizer: Optimizer, group: Group) -> bool:
     """Whether the dense optimizer would move rows that this one, given a sparse gradient, leaves alone."""
     if not isinstance(optimizer, OURS):
         return isinstance(optimizer, torch.optim.SparseAdam)
-    group = next(group for group in optimizer.param_groups if any(p is parameter for p in group["params"]))
-    moves_on = group["weight_decay"] or group.get("momentum") or group.get("betas", [0])[0]
-    return bool(moves_on) and not is_matched(parameter)
+    return bool(group["weight_decay"] or group.get("momentum") or group.get("betas", [0])[0])
 
 
-class Update:
-    """Made just before the step. It keeps a sample of rows, never a copy of the table."""
+def across_step(trail: Trail, gradient: Tensor, optimizer: Optimizer, group: Group) -> Iterator[None]:
+    """The step is taken at the `yield`. Only a sample of rows is kept over it, never a copy of the table."""
+    parameter, note = trail.parameter, trail.training.note
+    if gradient.is_sparse and trail.ever_applied and _is_lazy(optimizer, group) and not is_matched(parameter):
+        note("lazy-updates", parameter, optimizer)
+    if not is_whole(parameter):
+        return
+    by_rows = gradient.is_sparse and gradient.sparse_dim() > 0
+    gradient = gradient.coalesce() if by_rows else gradient
+    touched = gradient._indices()[0].unique() if by_rows else None
+    was_finite, finite_gradient = is_finite(_read(parameter, touched)), is_finite(gradient)
+    masked = sample = None
+    if (by_rows or parameter in trail.training.tables) and len(applied := nonzero_rows(gradient)):
+        pushed = torch.cat([applied, *trail.pushed]).unique()
+        masked = pushed[~torch.isin(pushed, applied)][:_ROWS_SAMPLED]
+        masked_before = _read(parameter, masked)
+        rounds_to_nearest = parameter.dtype in _HALVES and not (by_rows and isinstance(optimizer, OURS))
+        if rounds_to_nearest and group.get("lr"):
+            sample = applied[:_ROWS_SAMPLED]
+            sample_before = _read(parameter, sample)
+            should_move = (gradient.index_select(0, sample).to_dense() != 0) & sample_before.isfinite()
 
-    def __init__(self, optimizer: Optimizer, trail: Trail, lr: object) -> None:
-        parameter = trail.parameter
-        self.optimizer, self.parameter = optimizer, parameter
-        gradient = parameter.grad
-        assert gradient is not None
-        gradient = gradient.detach()
-        by_rows = gradient.is_sparse and gradient.sparse_dim() > 0
-        gradient = gradient.coalesce() if by_rows else gradient
-        self.rows = gradient._indices()[0].unique() if by_rows else None
-        self.was_finite, self.finite_gradient = is_finite(_read(parameter, self.rows)), is_finite(gradient)
-        self.sample = self.masked = None
-        is_table = by_rows or trail.in_lookup_layer
-        if not is_table or not len(applied := nonzero_rows(gradient)):
-            return
-        if trail.pushed:
-            pushed = torch.cat(trail.pushed).unique()
-            masked = pushed[~torch.isin(pushed, applied)][:_ROWS_SAMPLED]
-            self.masked = (masked, _read(parameter, masked)) if len(masked) else None
-        rounds_stochastically = by_rows and isinstance(optimizer, OURS)
-        if parameter.dtype in (torch.float16, torch.bfloat16) and lr and not rounds_stochastically:
-            rows = applied[:_ROWS_SAMPLED]
-            self.sample = rows, _read(parameter, rows), gradient.index_select(0, rows).to_dense() != 0
+    yield
 
-    def findings(self) -> Iterator[Seen]:
-        about, dtype = (self.parameter, self.optimizer), self.parameter.dtype
-        # A look at its state would flush a matched table, whose moments are dense and in float32 anyway.
-        state = {} if is_matched(self.parameter) else self.optimizer.state.get(self.parameter, {})
-        if self.was_finite and not is_finite(_read(self.parameter, self.rows)):
-            squares = (state.get(key) for key in ("exp_avg_sq", "square_avg", "sum"))
-            if self.finite_gradient and any(s is not None and s.dtype == torch.float16 for s in squares):
-                yield Seen("fp16-moments", *about)
-            else:
-                source = (
-                    "its own state or step size" if self.finite_gradient else "a gradient that is not finite"
-                )
-                yield Seen("nan-update", *about, source=source)
-        elif self.sample is not None:
-            rows, before, pushed = self.sample
-            unmoved = _read(self.parameter, rows) == before
-            share = unmoved[pushed & before.isfinite()].float().mean().item()
-            if share > 0.5:
-                name = str(dtype).removeprefix("torch.")
-                yield Seen("updates-rounded-away", *about, dtype=name)
-        if self.masked is not None:
-            rows, before = self.masked
-            moved = rows[nonzero_rows((_read(self.parameter, rows) != before) & before.isfinite())]
-            if len(moved):
-                yield Seen("masked-rows-move", *about, rows=listed(moved))
-        if any(isinstance(value, Tensor) and value.is_sparse for value in state.values()):
-            yield Seen("momentum-grows", *about)
+    # A look at its state would flush a matched table, whose moments are dense and in float32 anyway.
+    state = {} if is_matched(parameter) else optimizer.state.get(parameter, {})
+    if was_finite and not is_finite(_read(parameter, touched)):
+        squares = (state.get(key) for key in ("exp_avg_sq", "square_avg", "sum"))
+        if not finite_gradient:
+            note("nan-update", parameter, optimizer, source="a gradient that is not finite")
+        elif any(square is not None and square.dtype == torch.float16 for square in squares):
+            note("fp16-moments", parameter, optimizer)
+        else:
+            note("nan-update", parameter, optimizer, source="its own state or step size")
+    elif sample is not None and (_read(parameter, sample) == sample_before)[should_move].float().mean() > 0.5:
+        note("updates-rounded-away", parameter, optimizer, dtype=str(parameter.dtype).removeprefix("torch."))
+    if masked is not None:
+        moved = masked[nonzero_rows((_read(parameter, masked) != masked_before) & masked_before.isfinite())]
+        if len(moved):
+            note("masked-rows-move", parameter, optimizer, rows=listed(moved))
+    if any(isinstance(value, Tensor) and value.is_sparse for value in state.values()):
+        note("momentum-grows", parameter, optimizer)

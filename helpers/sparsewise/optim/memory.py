@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sparsewise.backends.formula import arithmetic_dtype
-from sparsewise.optim import _optimizers, options
+from sparsewise.optim import _optimizers
 from sparsewise.table.moments import capacity
 
 _OPTIMIZERS = ("SGD", "Adagrad", "RMSprop", "Adam", "AdamW")
@@ -69,12 +70,9 @@ def plan_memory(
     rowwise     3,771.4 MB       12.0 MB        1.3 MB        0.0 MB    3,784.7 MB
     """
     seen = rows if rows_seen is None else rows_seen
-    for label, count, least in (
-        ("rows", rows, 1),
-        ("width", width, 1),
-        ("ids_per_step", ids_per_step, 0),
-        ("rows_seen", seen, 0),
-    ):
+    counts = {"rows": rows, "width": width, "ids_per_step": ids_per_step, "rows_seen": seen}
+    for label, count in counts.items():
+        least = 1 if label in ("rows", "width") else 0
         if not isinstance(count, numbers.Integral) or count < least:
             raise ValueError(f"{label} is {count!r}. Pass a whole number, {least} or more.")
     if seen > rows:
@@ -82,8 +80,8 @@ def plan_memory(
     name = getattr(optimizer, "__name__", optimizer)
     if name not in _OPTIMIZERS:
         raise ValueError(f"Unknown optimizer {name!r}. Choose from {', '.join(_OPTIMIZERS)}.")
-    probe = getattr(_optimizers, name)([torch.zeros(1)], **optimizer_options)
-    group, rule = probe.param_groups[0], probe.rule
+    kind = getattr(_optimizers, name)
+    group, rule = kind([torch.zeros(1)], **optimizer_options).param_groups[0], kind.rule
     moments, number = len(rule.roles(group)), arithmetic_dtype(dtype).itemsize
     weights, moment_row = rows * width * dtype.itemsize, width * number
     gradients = min(ids_per_step, rows) * (width * dtype.itemsize + 8)
@@ -101,8 +99,9 @@ def plan_memory(
         full=Footprint(weights, gradients, moments * rows * moment_row),
         touched=Footprint(weights, gradients, touched, growing),
     )
-    if "square" in rule.keys and not (group.get("amsgrad") or group.get("centered")):
-        per_element = moments - 1 - options.drops_first_moment({**group, "moments": "rowwise"})
+    with contextlib.suppress(ValueError):  # the optimizer has no "rowwise" moments under these options
+        rowwise = kind([torch.zeros(1)], **{**optimizer_options, "moments": "rowwise"}).param_groups[0]
+        per_element = len(rule.kept_roles(rowwise, "rowwise")) - 1
         plan["rowwise"] = Footprint(weights, gradients, rows * (per_element * moment_row + number))
     if group.get("offload"):
         plan.host = {"dense": 0}
