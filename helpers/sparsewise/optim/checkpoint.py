@@ -24,7 +24,6 @@ class Loaded(NamedTuple):
     groups: list[Group]
     states: dict[Tensor, State]
     masks: dict[Tensor, Tensor] | None  # None if the checkpoint has no say in which rows train
-    missed_steps: dict[Tensor, missed_steps.Record]
     matches_dense: bool
 
 
@@ -122,13 +121,10 @@ def read(saved: dict[str, Any], groups: list[Group], rule: Rule) -> Loaded:
                 )
             parameters.append(parameter)
     _check_collections(header.get("collections", {}), parameters)
-    records = {
-        parameters[index]: missed_steps.read(
-            record, parameters[index], states.get(parameters[index], {}), index
-        )
-        for index, record in header.get("missed_steps", {}).items()
-    }
-    return Loaded(loaded, states, _read_masks(header, parameters), records, header.get("match_dense", False))
+    masks = _read_masks(header, parameters)
+    for index, record in header.get("missed_steps", {}).items():
+        missed_steps.make_up(record, parameters[index], states.get(parameters[index], {}), rule.keys, index)
+    return Loaded(loaded, states, masks, header.get("match_dense", False))
 
 
 def _check_collections(saved: dict[int, list[list[Any]]], parameters: list[Tensor]) -> None:

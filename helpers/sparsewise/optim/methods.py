@@ -12,7 +12,7 @@ from sparsewise._torch import never_compiled
 from sparsewise.backends.atomic import uninterrupted
 from sparsewise.match_dense import stepping
 from sparsewise.nn.sparsify import holders, looks_up_sparsely
-from sparsewise.optim import checkpoint, dcp, missed_steps, options, rows
+from sparsewise.optim import checkpoint, dcp, options, rows
 from sparsewise.optim.base import _Stepper
 from sparsewise.optim.rules import Group
 from sparsewise.table.state import Table
@@ -136,8 +136,6 @@ class SparseOptimizer(_Stepper):
 
     @uninterrupted
     def _adopt(self, loaded: checkpoint.Loaded) -> None:
-        for parameter, record in loaded.missed_steps.items():
-            missed_steps.make_up(parameter, loaded.states[parameter], record, self.rule.keys)
         for group, saved in zip(self.param_groups, loaded.groups, strict=True):
             group.update(saved)
             self._own(group["params"], group)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,34 +14,25 @@ from sparsewise.table.moments import Keys, State, moments_of
 from sparsewise.table.state import Table
 
 
-class Record(NamedTuple):
-    weight: Tensor  # with its rows lagging
-    backlog: Backlog
-    moves_unseen_rows: bool
-    seed: int
-
-
-def read(saved: dict[str, Any], parameter: Tensor, state: State, index: int) -> Record:
+def make_up(saved: dict[str, Any], parameter: Tensor, state: State, keys: Keys, index: int) -> None:
+    """Catch `state` up. It works on copies, because the checkpoint may be loaded again."""
+    weight = saved["weight"].detach().to("cpu", copy=True).contiguous()  # with its rows lagging
     history = saved["history"].to("cpu", torch.float64, copy=True).contiguous()
     clock = torch.tensor([saved["now"], saved["first_open"]], device="cpu")
     backlog = Backlog(saved["last"].to("cpu", copy=True).contiguous(), history, clock)
-    if not (
-        saved["weight"].shape == parameter.shape and "step" in state and backlog.is_sound(len(parameter))
-    ):
+    if not (weight.shape == parameter.shape and "step" in state and backlog.is_sound(len(parameter))):
         raise ValueError("The checkpoint's record of missed steps is damaged. Load another checkpoint.")
-    return Record(saved["weight"], backlog, saved["moves_unseen_rows"], seed=index + 1)
-
-
-def make_up(parameter: Tensor, state: State, record: Record, keys: Keys) -> None:
-    """On copies, because the checkpoint may be loaded again."""
-    weight = record.weight.detach().to("cpu", copy=True).contiguous()
     is_lagging_too = torch.equal(weight, up_to_date(parameter).to(weight))  # as in a pickle of format 1
     state.update({key: each.to("cpu", copy=True) for key, each in state.items() if isinstance(each, Tensor)})
-    table, moments, backend = Table(keys, record.seed), moments_of(weight, state, keys), backend_for(weight)
+    table, moments, backend = (
+        Table(keys, seed=index + 1),
+        moments_of(weight, state, keys),
+        backend_for(weight),
+    )
     table.follow(state)
     table.set_up(weight, moments, [role for role in keys if keys[role] in state], backend, offload=False)
-    if record.moves_unseen_rows:
+    if saved["moves_unseen_rows"]:
         table.reserve(torch.arange(len(weight), device="cpu"))
-    catch_up_all(backend, table.arrays(weight)._replace(backlog=record.backlog))
+    catch_up_all(backend, table.arrays(weight)._replace(backlog=backlog))
     if is_lagging_too:
         up_to_date(parameter).detach().copy_(weight)
