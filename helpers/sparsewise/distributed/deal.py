@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 _PIECE = 1 << 20  # numbers; a table is built, saved and loaded in pieces of this size
+Views = list[Tensor]  # one for each rank
 
 
 class Deal:
@@ -62,30 +63,28 @@ class Deal:
         norms = torch.tensor(self.meet("clip", norm), dtype=torch.float64, device="cpu")
         return torch.linalg.vector_norm(norms, norm_type).to(norm)
 
-    @torch.no_grad()
     def draw(self, part: Tensor) -> None:
         """As `nn.Embedding` starts. Each piece has a seed of its own, so it does not matter which rank draws it."""
         seed = int(self.meet("draw", torch.randint(1 << 52, (), device="cpu"))[0])
         generator, length = torch.Generator(part.device), _rows_in_a_piece(part)
         for first in range(0, self.row_count, length * self.row_step):
-            spans = [self._span(first + rank * length, length) for rank in range(self.row_step)]
+            spans = self.spans(length, first)
             ours = spans[self.first_row]
             piece = part.new_empty(len(ours), part.shape[1])
             piece.normal_(generator=generator.manual_seed(seed + ours.start // length))
-            dealt, ordered = self._overlaps(part, piece, spans)
+            self.fill(part, piece, spans)
+
+    @torch.no_grad()
+    def fill(self, part: Tensor, block: Tensor, spans: list[range]) -> None:
+        """Deal out each rank's `block`, which holds its span of the table."""
+        for dealt, ordered in self._rounds(part, block, spans):
             self._move(ordered, dealt)
         part[self.spare_row] = 0
 
-    @torch.no_grad()
-    def deal_out(self, part: Tensor, whole: Tensor) -> None:
-        """Only rank 0's `whole` is read."""
-        length = _rows_in_a_piece(part)
-        for first in range(0, self.row_count, length):
-            spans = [self._span(first, length if rank == 0 else 0) for rank in range(self.row_step)]
-            piece = whole[first : first + length] if self.first_row == 0 else part[:0]
-            dealt, ordered = self._overlaps(part, piece, spans)
-            self._move(ordered, dealt)
-        part[self.spare_row] = 0
+    def spans(self, length: int | None = None, first: int = 0) -> list[range]:
+        """`length` rows for each rank in turn, while they last. By default, those that a DTensor gives it."""
+        length, rows = length or math.ceil(self.row_count / self.row_step), range(first, self.row_count)
+        return [rows[rank * length : (rank + 1) * length] for rank in range(self.row_step)]
 
     @torch.no_grad()
     def to_checkpoint(self, per_row: Tensor) -> Tensor:
@@ -94,13 +93,13 @@ class Deal:
 
         self.meet("save")
         whole = per_row.new_empty(self.row_count, *per_row.shape[1:], device="meta")
-        block = self._block(self.first_row)
+        block = self.spans()[self.first_row]
         mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
         outline = DTensor.from_local(
             whole[block.start : block.stop], mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
         )
         saved: Any = torch.empty_like(outline, device="cpu")
-        for dealt, ordered in self._pieces(per_row, saved.to_local()):
+        for dealt, ordered in self._rounds(per_row, saved.to_local(), self.spans()):
             self._move(dealt, ordered)
         return saved
 
@@ -120,34 +119,21 @@ class Deal:
             return part
         self.meet("load")
         block = whole.redistribute(placements=[Shard(0)]).to_local()
-        part = block.new_zeros(shape)
-        for dealt, ordered in self._pieces(part, block):
-            self._move(ordered, dealt)
+        self.fill(part := block.new_empty(shape), block, self.spans())
         return part
 
-    def _span(self, first: int, length: int) -> range:
-        return range(self.row_count)[first : first + length]
+    def _rounds(self, part: Tensor, block: Tensor, spans: list[range]) -> Iterator[tuple[Views, Views]]:
+        """The blocks go piece by piece. For each rank: our part's rows in its piece, and its rows in our piece."""
+        ranks, length = self.row_step, _rows_in_a_piece(part)
+        for first in range(0, len(spans[0]), length):
+            piece, pieces = block[first : first + length], [span[first : first + length] for span in spans]
+            start = pieces[self.first_row].start
+            yield (
+                [part[self.held_below(span.start) : self.held_below(span.stop)] for span in pieces],
+                [piece[(rank - start) % ranks :: ranks] for rank in range(ranks)],
+            )
 
-    def _block(self, rank: int) -> range:
-        """The rows that a DTensor gives that rank."""
-        length = math.ceil(self.row_count / self.row_step)
-        return self._span(rank * length, length)
-
-    def _pieces(self, part: Tensor, block: Tensor) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        length = _rows_in_a_piece(part)
-        for first in range(0, len(self._block(0)), length):
-            spans = [self._block(rank)[first : first + length] for rank in range(self.row_step)]
-            yield self._overlaps(part, block[first : first + length], spans)
-
-    def _overlaps(self, part: Tensor, piece: Tensor, spans: list[range]) -> tuple[list[Tensor], list[Tensor]]:
-        """Each rank has a piece, a span of the table. For each: our rows in its piece, and its rows in ours."""
-        first = spans[self.first_row].start
-        return (
-            [part[self.held_below(span.start) : self.held_below(span.stop)] for span in spans],
-            [piece[(rank - first) % self.row_step :: self.row_step] for rank in range(self.row_step)],
-        )
-
-    def _move(self, sources: list[Tensor], targets: list[Tensor]) -> None:
+    def _move(self, sources: Views, targets: Views) -> None:
         sending, receiving = list(map(len, sources)), list(map(len, targets))
         received = self.exchange(torch.cat(sources).to(self.device), sending, receiving)
         for target, rows in zip(targets, received.split(receiving), strict=True):

@@ -8,13 +8,12 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from sparsewise import _torch
 from sparsewise.distributed.exchange import average_gradients
-from sparsewise.distributed.sharded import names_of_parts
+from sparsewise.distributed.sharded import names_of_parts, require_process_group
 from sparsewise.grad.ownership import Owner
 from sparsewise.nn.sparsify import LOOKUP_LAYERS, holders
 from sparsewise.table.shard import shard_of
@@ -55,11 +54,7 @@ class SparseDataParallel(DistributedDataParallel):
             raise ValueError("`tables` takes parameters of the model, as in tables=[model.output.weight].")
         if unsupported := [name for name in _UNSUPPORTED if options.get(name) is not None]:
             raise ValueError(f"DDP's {unsupported[0]} does not work with sparse gradients. Leave it out.")
-        if not (dist.is_available() and dist.is_initialized()):
-            raise RuntimeError(
-                "There is no process group. Launch with torchrun, and call "
-                "torch.distributed.init_process_group() before sparsewise.distributed.wrap."
-            )
+        require_process_group("wrap")
         self._checks_shapes = options.get("init_sync", True)
         if parts := names_of_parts(module):  # they are hidden below, as DDP refuses a model of nothing else
             _torch.hide_from_ddp(module, _torch.hidden_from_ddp(module) - parts)

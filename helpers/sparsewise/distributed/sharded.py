@@ -52,6 +52,14 @@ def shard(model: nn.Module, mesh: Any = None) -> set[nn.Parameter]:
     return parts
 
 
+def require_process_group(caller: str) -> None:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError(
+            "There is no process group. Launch with torchrun, and call "
+            f"torch.distributed.init_process_group() before sparsewise.distributed.{caller}."
+        )
+
+
 def names_of_parts(model: nn.Module) -> set[str]:
     return {name for name, each in model.named_parameters(remove_duplicate=False) if shard_of(each)}
 
@@ -71,11 +79,7 @@ def _obstacle(layer: Any, weight: Tensor) -> str | None:
 
 
 def _device_of_parts(mesh: Any, on_a_gpu: bool) -> torch.device:
-    if not (dist.is_available() and dist.is_initialized()):
-        raise RuntimeError(
-            "There is no process group. Launch with torchrun, and call "
-            "torch.distributed.init_process_group() before sparsewise.distributed.shard."
-        )
+    require_process_group("shard")
     if mesh is None:
         kind = "cuda" if on_a_gpu or "nccl" in dist.get_backend_config() else "cpu"
     elif mesh.size() == dist.get_world_size():
@@ -93,7 +97,7 @@ def _split(weight: Any, layers: list[Any], name: str, device: torch.device) -> n
     rows = torch.empty(deal.spare_row + 1, weight.shape[1], dtype=weight.dtype, device=device)
     has_values = deal.meet("fill", not weight.is_meta)[0]  # rank 0's count, as in DDP
     if has_values:
-        deal.deal_out(rows, weight)
+        deal.fill(rows, weight if deal.first_row == 0 else rows[:0], deal.spans(deal.row_count))
     else:
         deal.draw(rows)
     part = nn.Parameter(rows, weight.requires_grad) if weight.is_meta else weight
