@@ -85,6 +85,12 @@ def test_edits_of_the_state_reach_the_parts():
     assert not (table.state or head.state or combined.state)
 
 
+def test_a_part_that_cannot_take_the_scalers_verdict_keeps_it_from_all():
+    sparse, dense = sw.split_parameters(make_model())
+    for other in sw.Adam(dense), torch.optim.Adam(dense):
+        assert not sw.combine(sw.Adam(sparse, capturable=True), other)._step_supports_amp_scaling
+
+
 @pytest.mark.filterwarnings("error")
 def test_capturable_parts_get_the_scalers_verdict(device):
     def trained(capturable):

@@ -16,6 +16,7 @@ from sparsewise import _torch
 from sparsewise.backends.atomic import uninterrupted
 from sparsewise.grad.ownership import Owner
 from sparsewise.optim import checkpoint, dcp, scaling
+from sparsewise.optim.methods import SparseOptimizer
 from sparsewise.optim.rules import Group
 
 
@@ -90,9 +91,8 @@ class Combined(Optimizer):
     def _step_supports_amp_scaling(self) -> bool:
         """Only where a part must not wait, because Lightning then refuses to clip."""
         scaling.check_for_scaler(self.param_groups)
-        return any(group.get("capturable") for group in self.param_groups) and all(
-            getattr(optimizer, "_step_supports_amp_scaling", False) for optimizer in self.optimizers
-        )
+        is_capturable = any(group.get("capturable") for group in self.param_groups)
+        return is_capturable and all(map(_takes_verdict, self.optimizers))
 
     def _own(self) -> None:
         self._owners = Owner.of(parameter for group in self.param_groups for parameter in group["params"])
@@ -168,6 +168,12 @@ class Combined(Optimizer):
             raise
         for post_hook in _torch.checkpoint_hooks(self, "load_state_dict_post"):
             post_hook(self)
+
+
+def _takes_verdict(optimizer: Optimizer) -> bool:
+    if isinstance(optimizer, SparseOptimizer):  # asking it would check its gradients again
+        return all(group.get("capturable") for group in optimizer.param_groups)
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
 def _needs_closure(optimizer: Optimizer) -> bool:
