@@ -43,6 +43,7 @@ class Packable(dict[str, Any]):
         return self._packed().items()
 
     def keys(self) -> Any:
+        """`async_save` compares these with those of `items()`."""
         return (self | {"state": None, "param_groups": None}).keys()
 
     def __getitem__(self, key: str) -> Any:
@@ -52,7 +53,7 @@ class Packable(dict[str, Any]):
         return super().__getitem__(key)
 
     def __missing__(self, key: str) -> Any:
-        """It asks the same of `combine`, whose documented layout has neither."""
+        """`get_state_dict` takes those two from `combine` too, whose documented layout has neither."""
         return self._packed_once[key]
 
     _packed_once = functools.cached_property(_packed)
