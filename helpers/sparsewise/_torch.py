@@ -37,6 +37,7 @@ is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 GraphBreak = UnsupportedOperatorException  # when a stand-in raises it
 running_node = torch._C._current_autograd_node
 backward_pass, will_run = torch._C._current_graph_task_id, torch._C._will_engine_execute_node
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 no_compiler_inside = torch._disable_dynamo
 subclasses_disabled = torch._C.DisableTorchFunctionSubclass
 functions_disabled, dispatch_disabled = torch._C.DisableTorchFunction, torch._C._DisableTorchDispatch
@@ -209,7 +210,8 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         (kind is Tensor or getattr(kind, "__torch_function__", None) is unguarded)
         and not _keys_of(tensor).raw_repr() & _UNUSUAL_FOR_TENSORS
-        and (tensor.data_ptr() != 0 or tensor.numel() == 0)
+        # With no memory behind it, its address is just its offset.
+        and (tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or tensor.numel() == 0)
     )
 
 
@@ -293,6 +295,8 @@ def recast(tensor: Any, kind: type[Tensor]) -> bool:
         return False
     with dispatch_disabled(), torch.inference_mode(tensor.is_inference()):
         other = Tensor._make_subclass(kind, tensor, tensor.requires_grad)
+    if getattr(tensor, "grad_dtype", tensor.dtype) != tensor.dtype:
+        other.grad_dtype = tensor.grad_dtype
     try:
         other.grad = tensor.grad
         torch._C._swap_tensor_impl(tensor, other)

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import torch as safetensors
@@ -218,6 +219,50 @@ def test_a_checkpoint_without_names_loads():
     tables, rows = sw.EmbeddingCollection(SIZES, 3), torch.randn(20, 3)
     tables.load_state_dict({"weight": rows})
     assert torch.equal(tables.table("item"), rows[7:8])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize(
+    "use", [lambda tables: tables(stacked(2) * 0), nn.Module.double], ids=["call", "move"]
+)
+def test_other_tables_that_were_loaded_in_place_are_refused_at_their_first_use(use, tmp_path):
+    saved = sw.EmbeddingCollection(SIZES, 3)
+    dcp.save(saved.state_dict(), checkpoint_id=tmp_path)
+    right, wrong = (sw.EmbeddingCollection(each, 3) for each in (SIZES, dict(reversed(SIZES.items()))))
+    for tables in right, wrong:
+        dcp.load(tables.state_dict(), checkpoint_id=tmp_path)
+    use(right)
+    assert torch.equal(right.weight.float(), saved.weight)
+    with pytest.raises(ValueError, match=r"holds the tables {'user': 7"):
+        use(wrong)
+
+
+def test_a_functional_call_with_other_tables_is_refused():
+    tables, other = (sw.EmbeddingCollection(each, 3) for each in (SIZES, dict(reversed(SIZES.items()))))
+    ids = stacked(2) * 0
+    assert torch.equal(torch.func.functional_call(tables, tables.state_dict(), ids), tables(ids))
+    with pytest.raises(ValueError, match="holds the tables"):
+        torch.func.functional_call(tables, other.state_dict(), ids)
+
+
+@pytest.mark.parametrize("keep", [0.0, 0.999])
+def test_a_state_dict_can_be_averaged_in_place(keep):
+    average, tables, ids = sw.EmbeddingCollection(SIZES, 3), sw.EmbeddingCollection(SIZES, 3), stacked(2)
+    expected = keep * average(ids) + (1 - keep) * tables(ids)
+    for mean, value in zip(average.state_dict().values(), tables.state_dict().values(), strict=True):
+        mean.mul_(keep).add_(value, alpha=1 - keep)
+    torch.testing.assert_close(average(ids), expected)
+    assert torch.equal(average.get_extra_state(), tables.get_extra_state())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_without_names_loads_with_a_lenient_planner(tmp_path):
+    model, rows = nn.Sequential(sw.EmbeddingCollection(SIZES, 3)), torch.randn(20, 3)
+    dcp.save({"model": {"0.weight": rows}}, checkpoint_id=tmp_path)
+    dcp.load(
+        {"model": model}, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True)
+    )
+    assert torch.equal(model[0].table("item"), rows[7:8])
 
 
 def assigned(tables):

@@ -11,6 +11,8 @@ from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import sparsewise as sw
 
@@ -56,7 +58,27 @@ def wrapped_gradient(layer):
     return torch.autograd.grad(output, layer.weight, upstream)[0].b
 
 
+def with_rounded_saved_tensors(layer):
+    """The ids survive bfloat16. Their positions in the batch would not."""
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: (tensor.dtype, tensor.bfloat16()),
+        lambda packed: packed[1].to(packed[0]),
+    ):
+        output = layer(IDS.view(1, 6).repeat(1, 64).view(3, 128))
+    output.backward(torch.linspace(0, 1, output.numel()).view(output.shape))
+    return layer.weight.grad.to_dense()
+
+
+def twice_through_one_graph(layer):
+    loss = layer(IDS).square().sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    return layer.weight.grad.to_dense()
+
+
 USES = {
+    "rounded saved tensors": with_rounded_saved_tensors,
+    "a graph that is kept": twice_through_one_graph,
     "a zero gradient with no memory": gradient_after(lambda rows: rows.sgn().sum().backward()),
     "a lazily negated gradient": gradient_after(lambda rows: rows.backward(torch._neg_view(rows.detach()))),
     "a wrapped gradient": wrapped_gradient,
@@ -88,6 +110,35 @@ def test_it_gives_what_dense_torch_gives(use, layer):
             USES[use](ours)
     else:
         torch.testing.assert_close(USES[use](ours), expected)
+
+
+@pytest.mark.parametrize("start", [0, 8])
+def test_a_weight_whose_memory_was_freed_raises_as_in_torch(start):
+    layer, flat = sw.Embedding(9, 4), torch.ones(44)
+    layer.weight.data = flat[start : start + 36].view(9, 4)
+    flat.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError):
+        layer(IDS)
+
+
+def test_a_checkpoint_may_be_recomputed_on_the_other_side_of_the_gate():
+    ours, dense = sw.Embedding(9, 4), nn.Embedding(9, 4)
+    dense.load_state_dict(ours.state_dict())
+    for layer in ours, dense:
+        with FlopCounterMode(display=False):
+            output = checkpoint(nn.Sequential(layer, nn.GELU()), IDS, use_reentrant=False)
+        output.sum().backward()
+    torch.testing.assert_close(ours.weight.grad.to_dense(), dense.weight.grad)
+
+
+def test_scaling_by_frequency_leaves_an_infinite_row_as_it_is():
+    found = []
+    for home in sw, nn:
+        weight = torch.tensor([[-torch.inf], [1.0]])
+        layer = home.Embedding.from_pretrained(weight, freeze=False, scale_grad_by_freq=True)
+        (output := layer(IDS % 2)).sum().backward()
+        found.append((output, layer.weight.grad.to_dense()))
+    torch.testing.assert_close(*found)
 
 
 def test_a_lookup_in_looked_up_rows_sends_a_sparse_gradient_upstream():

@@ -146,7 +146,11 @@ def test_the_fused_kernels_take_saved_tensors_back_in_any_layout(name):
 def test_a_loss_that_is_kept_holds_nothing_of_its_batch(layer):
     output = layer(ROWS, 3)(torch.randint(ROWS, (6, 4)))
     node = output.grad_fn
-    saved = [weakref.ref(tensor.untyped_storage()) for tensor in node.saved_tensors if tensor is not None]
+    saved = [
+        weakref.ref(each.untyped_storage())
+        for each in (*node.saved_tensors, *node.groups)
+        if each is not None
+    ]
     assert len(saved) > 1 and all(storage() is not None for storage in saved)
     output.sum().backward()
     assert all(storage() is None for storage in saved)

@@ -148,3 +148,46 @@ def test_the_other_tools_need_no_copy(tool):
 def test_a_subclass_of_our_layers_is_refused(kind):
     with pytest.raises(TypeError, match="would lose what Mine adds"):
         sw.plain(type("Mine", (kind,), {})(SIZES if kind is sw.EmbeddingCollection else 9, 4))
+
+
+@pytest.mark.parametrize(
+    ("mode", "call"),
+    [
+        (None, (IDS[:, :, 0], IDS[:, :, 0] / 7)),
+        (None, ({"items": IDS[0]}, {"items": IDS[0] / 7})),
+        ("sum", ({"items": IDS[0]}, {"item": IDS[0] / 7})),
+    ],
+)
+def test_weights_that_would_be_ignored_are_refused(mode, call):
+    with pytest.raises(AssertionError, match="per_sample_weights need"):
+        sw.plain(sw.EmbeddingCollection(SIZES, 4, mode))(*call)
+
+
+def test_a_checkpoint_of_tables_in_another_order_does_not_load():
+    first, second = (
+        sw.plain(sw.EmbeddingCollection(each, 4)) for each in (SIZES, dict(reversed(SIZES.items())))
+    )
+    with pytest.raises(RuntimeError, match="Missing key"):
+        first.load_state_dict(second.state_dict())
+
+
+def test_a_table_is_found_by_any_name_and_in_8_bits():
+    tables = sw.EmbeddingCollection({0: 5, 1: 7}, 4)
+    small = quantize_dynamic(sw.plain(tables), IN_8_BITS)
+    torch.testing.assert_close(small.table(1), tables.table(1), rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: sw.Embedding(9, 4),
+        lambda: nn.Embedding(9, 4),
+        lambda: sw.EmbeddingBag(9, 4),
+        lambda: sw.EmbeddingCollection(SIZES, 4),
+    ],
+)
+def test_a_parametrized_layer_becomes_torchs_too(build):
+    sw.sparsify(layer := build())
+    served = sw.plain(nn.utils.parametrizations.weight_norm(layer))
+    assert not isinstance(served, sw.nn.layers._SparseWhileTrained | sw.EmbeddingBag)
+    torch.testing.assert_close(served(IDS[:, :, 0]), layer(IDS[:, :, 0]))

@@ -70,6 +70,7 @@ class Side:
     def __init__(self, layer, make_optimizer):
         torch.manual_seed(0)
         self.layer, self.make_optimizer, self.views = layer(), make_optimizer, []
+        self.resting = None
         self.new_optimizer()
 
     def new_optimizer(self):
@@ -147,7 +148,7 @@ class Twins(RuleBasedStateMachine):
     @rule(dtype=st.sampled_from([torch.float32, torch.float64]))
     def convert(self, dtype):
         for side in self.sides:
-            side.loss = None
+            side.loss = side.resting = None
             side.layer.to(dtype)
             side.optimizer.load_state_dict(side.optimizer.state_dict())  # as torch needs
         self.train(2, 1)
@@ -195,6 +196,23 @@ class Twins(RuleBasedStateMachine):
             side.new_optimizer()
         self.train(2, 1)
 
+    @rule(turns=st.integers(1, 3))
+    def take_turns_with_another_optimizer(self, turns):
+        for _ in range(turns):
+            for side in self.sides:
+                side.optimizer, side.resting = side.resting, side.optimizer
+                if side.optimizer is None:
+                    side.new_optimizer()
+            self.train(2, 1)
+
+    @rule()
+    def replace_the_parameter_and_keep_its_attributes(self):
+        for side in self.sides:
+            old, side.layer.weight = side.weight, nn.Parameter(side.weight.detach().clone())
+            vars(side.weight).update(vars(old))
+            side.resting = None
+        self.start_a_new_optimizer()
+
     @rule(rows=st.lists(st.integers(0, 15), max_size=4))
     def reset_rows(self, rows):
         self.ours.optimizer.reset_rows(self.ours.weight, rows)
@@ -205,7 +223,7 @@ class Twins(RuleBasedStateMachine):
     def grow(self):
         self.saved = None
         for side in self.sides:
-            old = side.weight
+            old, side.resting = side.weight, None
             side.layer.weight = nn.Parameter(F.pad(old.detach(), (0, 0, 0, 2), value=0.3))
             if side is self.ours:
                 side.optimizer.resize(old, side.weight)

@@ -37,6 +37,8 @@ _BLIND = frozenset(
     lookup current_rows current_table""".split()  # noqa: SIM905
 )
 _CONVERSIONS = ("to", "type_as", "expand_as", "view_as", "reshape_as")  # these read only their first argument
+_CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")
+_FOR_SWAPPING = ("share_memory_", "module_load")
 _DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _FOR_PLAIN_TENSORS = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__format__)
 _lent: weakref.WeakValueDictionary[int, Lag] = weakref.WeakValueDictionary()  # to graphs, by storage
@@ -69,8 +71,8 @@ class Guarded(Lagging):
             return _torch.unguarded(func, (), args, kwargs)
         if func in _LOOKUPS and (output := _torch.unguarded(_LOOKUPS[func], (), args, kwargs)) is not None:
             return output
-        if func is F.linear and _has_stand_ins(args, kwargs) and not _torch.is_exporting():
-            args, kwargs = _torch.map_only(Guarded, compiled.whole, (args, kwargs))  # it takes a view
+        if _takes_a_copy(func, args, kwargs):
+            args, kwargs = _torch.map_only(Guarded, compiled.whole, (args, kwargs))
         return _use(func, args, kwargs)
 
     @classmethod
@@ -84,8 +86,9 @@ class Guarded(Lagging):
             with _torch.dispatch_disabled():
                 return func(*args, **(kwargs or {}))
         unwrap = Guarded.twin.fget if func.namespace == "sparsewise" else _torch.alias  # type: ignore[attr-defined]
-        args, kwargs = _torch.map_only(Guarded, unwrap, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        plain, kwargs = _torch.map_only(Guarded, unwrap, (args, kwargs or {}))
+        result = func(*plain, **kwargs)
+        return args[0] if args and result is plain[0] else result
 
     # The compiler takes a subclass only as a wrapper of plain tensors. Its graphs get this twin.
     @property
@@ -133,8 +136,9 @@ class Guarded(Lagging):
         if attributes.pop("_is_param", False):
             plain = nn.Parameter(plain, requires_grad=False)
         vars(plain).update(attributes)
-        vars(plain).pop("sparsewise_lag", None)
-        return plain.requires_grad_(self.requires_grad)
+        vars(plain).pop("_lag", None)
+        plain.requires_grad = self.requires_grad
+        return plain
 
 
 _torch.skip_frames(Guarded.__torch_function__)
@@ -150,14 +154,14 @@ def guard(tensor: Any, lag: Lag) -> bool:
             return False
         if kind is nn.Parameter:
             tensor._is_param = True  # torch's sign that a subclass is a Parameter
-    tensor.sparsewise_lag = lag
+    tensor._lag = lag
     return True
 
 
 def _unguard(tensor: Tensor) -> None:
     if _torch.recast(tensor, nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor):
         vars(tensor).pop("_is_param", None)
-        del vars(tensor)["sparsewise_lag"]
+        del vars(tensor)["_lag"]
 
 
 def _guarded_in(args: Any, kwargs: Any) -> list[Guarded]:
@@ -166,6 +170,13 @@ def _guarded_in(args: Any, kwargs: Any) -> list[Guarded]:
 
 def _has_stand_ins(args: Any, kwargs: Any) -> bool:
     return any(each.sparsewise_lag is None for each in _guarded_in(args, kwargs))
+
+
+def _takes_a_copy(func: Any, args: Any, kwargs: Any) -> bool:
+    """Control flow takes no subclass, and a traced `linear` would take a view."""
+    if _name(func) in _CONTROL_FLOW:
+        return not _has_stand_ins(args, kwargs)
+    return func is F.linear and _has_stand_ins(args, kwargs) and not _torch.is_exporting()
 
 
 def _look_at(tensor: Guarded, stacklevel: int) -> None:
@@ -209,8 +220,9 @@ def _use(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _handed_out(result: Tensor, source: Guarded, func: Any) -> Tensor:
     lag = source.sparsewise_lag
-    if result is source and not (torch.is_grad_enabled() or _name(func).endswith("_")):
-        return _torch.alias(source)  # or `model.to()`, with nothing to convert, would swap the parameter
+    is_unchanged = result is source and not (torch.is_grad_enabled() or _name(func).endswith("_"))
+    if is_unchanged or _name(func) in _FOR_SWAPPING:
+        return _torch.alias(result)  # a module would swap its parameter for a guarded one, and fail
     is_view = type(result) is Tensor and _torch.is_plain(result) and result.numel() > 0
     if lag is None or not is_view or _torch.address_of_storage(result) != _torch.address_of_storage(source):
         return result

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -21,7 +23,9 @@ T = TypeVar("T")
 class Lagging(Tensor):
     """A tensor whose memory may hold rows that lag. guard.py has its behaviour."""
 
-    sparsewise_lag: Lag | None = None
+    _lag: Lag | None = None
+    # Code that copies a tensor's attributes to another gets only `_lag`, which means nothing there.
+    sparsewise_lag = property(operator.attrgetter("_lag"))
 
 
 def lag_of(tensor: Tensor) -> Lag | None:
@@ -63,6 +67,10 @@ class Lag:
         self.twins: dict[int, Tensor] = {}  # kept until the step, as the compiler tells them apart by id
         self.in_graphs: list[Arrays] = []  # what CUDA graphs use, by address, on each replay
         self.flushes_in_a_row = 0
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """It belongs to this memory alone. A copy of a tensor's attributes gets an empty stand-in."""
+        return OrderedDict, ()
 
     def read(self, weight: Tensor, lookup: Callable[[Backend, Arrays], T]) -> T:
         """Run a lookup of `weight`, which is the parameter or a view of it."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -91,22 +93,26 @@ def _keep_current(lag: Lag, parameter: Tensor) -> None:
         )
 
 
-def flush_before_scripting(layer: nn.Module) -> None:
-    if not hasattr(type(layer), "__prepare_scriptable__"):
-        vars(layer)["__prepare_scriptable__"] = _FlushBeforeScripting(layer)
+def flush_before_scripting(models: Iterable[nn.Module]) -> None:
+    for module in (module for model in models for module in model.modules()):
+        is_guarded = any(map(lag_of, module.parameters(recurse=False)))
+        if is_guarded and not hasattr(type(module), "__prepare_scriptable__"):
+            vars(module)["__prepare_scriptable__"] = _FlushBeforeScripting(module)
 
 
 class _FlushBeforeScripting:
-    """`torch.jit.script` and `save` read a weight with no operator, but first call this attribute of its layer."""
+    """`torch.jit.script` and `save` read a weight with no operator, but first call this attribute of its module."""
 
-    def __init__(self, layer: nn.Module) -> None:
-        self.layer = weakref.ref(layer)
+    def __init__(self, module: nn.Module) -> None:
+        self.module = weakref.ref(module)
 
     def __call__(self) -> Any:
-        layer: Any = self.layer()
-        flush(layer.weight)
-        return layer
+        module: Any = self.module()
+        for parameter in module.parameters(recurse=False):
+            flush(parameter)
+        return module
 
     def __reduce__(self) -> Any:
-        """A copy gets the layer's own `to`, which does nothing here. So its pickle does not name this library."""
-        return getattr, (self.layer(), "to")
+        """A copy gets the module's own `to`, which does nothing here. So its pickle does not name this library."""
+        module: Any = self.module()
+        return functools.partial, (module.to,)  # printing a bare method would print its module, without end

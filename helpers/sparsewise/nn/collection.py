@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,6 @@ from sparsewise.nn.layers import Embedding
 from sparsewise.table.shard import whole_shape
 
 Ids = Tensor | tuple[Tensor, Tensor]  # for bags, also ids and their offsets
-_USE_PLAIN = (
-    "TorchScript and torch.fx cannot follow an EmbeddingCollection. Give them sparsewise.plain(model)."
-)
 
 
 class _Request(NamedTuple):
@@ -104,8 +101,12 @@ class EmbeddingCollection(Embedding):
             self._place_spans(weight.device)
 
     def _place_spans(self, device: torch.device) -> None:
-        # Not a buffer, which `to_empty` would wipe and DDP would send on each step.
-        self._spans = torch.tensor([[*self.starts.values()], [*self.sizes.values()]], device=device)
+        # Not buffers, which `to_empty` would wipe and DDP would send on each step.
+        with torch.inference_mode(False):
+            self._spans = torch.tensor([[*self.starts.values()], [*self.sizes.values()]], device=device)
+            # Text in a tensor, since safetensors takes nothing else. As floats, it survives being averaged.
+            names = torch.tensor([*self._layout().encode()], dtype=torch.float32, device=device)
+        self._extra_state = self._own_names = names
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         shape = whole_shape(param) if name == "weight" and param is not None else ()
@@ -118,6 +119,7 @@ class EmbeddingCollection(Embedding):
         self._describe_weight()
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
+        self._check_names()
         super()._apply(*arguments, **options)
         self._describe_weight()
         return self
@@ -130,35 +132,39 @@ class EmbeddingCollection(Embedding):
         return "{" + ", ".join(f"'{name}': {size}" for name, size in self.sizes.items()) + "}"
 
     def get_extra_state(self) -> Tensor:
-        """As text in a tensor, because safetensors takes nothing else."""
-        return torch.tensor([*self._layout().encode()], dtype=torch.uint8, device=self._spans.device)
+        return self._extra_state
 
     def set_extra_state(self, state: Tensor) -> None:
         """Another order is refused, not sorted out: the layers that follow have learned the columns' order."""
-        if state.is_meta:
-            return
-        saved = bytes(map(round, state.tolist())).decode()  # a checkpoint may have been cast, or averaged
-        if saved != self._layout():
+        if (saved := _layout_in(state)) not in (None, self._layout()):
             raise ValueError(
                 f"The checkpoint holds the tables {saved}, but this collection has {self._layout()}. Build it with "
                 "the checkpoint's names and sizes, in that order."
             )
 
+    def _check_names(self) -> None:
+        """Some loaders write straight into the `state_dict`'s tensors, and `functional_call` swaps them."""
+        names = self._extra_state
+        if names is not self._own_names:
+            self.set_extra_state(names)
+        elif names._version:
+            self.set_extra_state(names)
+            self._place_spans(names.device)
+
     def _load_from_state_dict(self, saved: Any, prefix: str, *rest: Any) -> None:
         key = f"{prefix}_extra_state"
-        saved = {key: self.get_extra_state(), **saved}  # a checkpoint may lack the names
+        saved = {key: torch.zeros(0, device="cpu"), **saved}  # a checkpoint may lack the names
         self.set_extra_state(saved[key])  # torch would ask only after it has copied the rows
         super()._load_from_state_dict(saved, prefix, *rest)
         self._describe_weight()
-
-    def __prepare_scriptable__(self) -> NoReturn:
-        raise TypeError(_USE_PLAIN)
 
     # Lookups. A bad id or offset becomes an id past the last table, so one check finds it with no further wait.
 
     def forward(self, input: Tensor | Mapping[str, Ids], per_sample_weights: Any = None) -> Any:
         if isinstance(self.weight, torch.fx.Proxy):
-            raise TypeError(_USE_PLAIN)
+            raise TypeError("torch.fx cannot follow an EmbeddingCollection. Give it sparsewise.plain(model).")
+        if not torch.compiler.is_compiling():
+            self._check_names()
         if self._spans.device != self.weight.device:  # the weight was moved behind the layer's back
             self._place_spans(self.weight.device)
         named = isinstance(input, Mapping)
@@ -265,6 +271,15 @@ class EmbeddingCollection(Embedding):
                 raise RuntimeError(
                     f"Table {name!r}: its offsets must start at 0 and rise, within its {len(request.ids)} ids."
                 ) from None
+
+
+def _layout_in(names: Tensor) -> str | None:
+    """None if there is none to read, as after arithmetic on a whole `state_dict`."""
+    if not _torch.is_plain(names):
+        return None
+    codes = _torch.in_plain_context(lambda: names.round().byte().tolist())
+    text = bytes(codes).decode(errors="replace")
+    return text if text.startswith("{'") and text.endswith("}") else None
 
 
 def _kind_of(name: str, layer: Any) -> tuple[Any, ...]:

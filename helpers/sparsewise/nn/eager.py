@@ -48,17 +48,20 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, lookup: tuple[Any, ...]) -> Tensor:
         # As one argument, which autograd need not look into.
-        (output, groups), ids, bags, ctx.padding, ctx.backend, ctx.wait = lookup
+        (output, ctx.groups), ids, bags, ctx.padding, ctx.backend, ctx.wait = lookup
         bounds, scales, ctx.mean = bags or (None, None, False)
         ctx.shape = weight.shape
-        # torch refuses ids that were changed in place, and so do we.
-        ctx.save_for_backward(ids, bounds, scales, *groups)
+        # torch refuses ids that were changed in place, and so do we. The groups are not saved with them:
+        # kernels index by those unchecked, and a saved-tensor hook may round what it packs.
+        ctx.save_for_backward(ids, bounds, scales)
         return output
 
     @staticmethod
     @never_compiled
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        ids, bounds, scales, *groups = ctx.saved_tensors
+        (ids, bounds, scales), groups = ctx.saved_tensors, ctx.groups
+        if not _torch.keeps_graph():
+            ctx.groups = None
         upstream = upstream.contiguous() if upstream.layout is torch.strided else upstream.to_dense()
         if passes_gate(upstream) and not (upstream.requires_grad and torch.is_grad_enabled()):
             rows, sums = ctx.backend.sum_groups(upstream, ctx.shape, ctx.padding, groups)

@@ -21,10 +21,26 @@ def is_set_sparse(layer: nn.Module) -> bool:
     return layer.__dict__["sparse"]
 
 
-def _refuse_scripting(layer: nn.Module) -> NoReturn:
-    raise TypeError(
-        f"TorchScript cannot follow sparsewise.{type(layer).__name__}. Script sparsewise.plain(model)."
-    )
+class _OurLayer(nn.Module):
+    """What both layers change in torch's."""
+
+    def __init__(self, num_embeddings: int, embedding_dim: int, *arguments: Any, **options: Any) -> None:
+        options = _sparse_by_default(4, arguments, options)
+        super().__init__(num_embeddings, embedding_dim, *arguments, **options)
+
+    def reset_parameters(self: Any) -> None:
+        on_huge_pages(self.weight)
+        super().reset_parameters()  # type: ignore[misc]
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Tensor, *arguments: Any, **options: Any) -> Any:
+        options = _sparse_by_default(5, arguments, options)
+        return super().from_pretrained(embeddings, *arguments, **options)  # type: ignore[misc]
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError(
+            f"TorchScript cannot follow sparsewise.{type(self).__name__}. Script sparsewise.plain(model)."
+        )
 
 
 class _SparseWhileTrained(nn.Embedding):
@@ -46,7 +62,7 @@ class _SparseWhileTrained(nn.Embedding):
         super().__setstate__(state | {"_is_sparse": state["sparse"]})
 
 
-class Embedding(_SparseWhileTrained):
+class Embedding(_OurLayer, _SparseWhileTrained):
     """`torch.nn.Embedding` whose gradient is sparse, with one stored row per distinct id.
 
     >>> import torch
@@ -55,21 +71,6 @@ class Embedding(_SparseWhileTrained):
     >>> table.weight.grad._indices()
     tensor([[2, 7]])
     """
-
-    __prepare_scriptable__ = _refuse_scripting
-
-    def __init__(self, num_embeddings: int, embedding_dim: int, *arguments: Any, **options: Any) -> None:
-        super().__init__(
-            num_embeddings, embedding_dim, *arguments, **_sparse_by_default(4, arguments, options)
-        )
-
-    def reset_parameters(self) -> None:
-        on_huge_pages(self.weight)
-        super().reset_parameters()
-
-    @classmethod
-    def from_pretrained(cls, embeddings: Tensor, *arguments: Any, **options: Any) -> Any:
-        return super().from_pretrained(embeddings, *arguments, **_sparse_by_default(5, arguments, options))
 
     def forward(self, input: Tensor) -> Tensor:
         return lookups.embedding(
@@ -107,23 +108,8 @@ class SparsifiedEmbedding(_SparseWhileTrained):
         return object.__new__, (nn.Embedding,), self.__getstate__()
 
 
-class EmbeddingBag(nn.EmbeddingBag):
+class EmbeddingBag(_OurLayer, nn.EmbeddingBag):
     """`torch.nn.EmbeddingBag` whose gradient is sparse, with one stored row per distinct id, in every mode."""
-
-    __prepare_scriptable__ = _refuse_scripting
-
-    def __init__(self, num_embeddings: int, embedding_dim: int, *arguments: Any, **options: Any) -> None:
-        super().__init__(
-            num_embeddings, embedding_dim, *arguments, **_sparse_by_default(4, arguments, options)
-        )
-
-    def reset_parameters(self) -> None:
-        on_huge_pages(self.weight)
-        super().reset_parameters()
-
-    @classmethod
-    def from_pretrained(cls, embeddings: Tensor, *arguments: Any, **options: Any) -> Any:
-        return super().from_pretrained(embeddings, *arguments, **_sparse_by_default(5, arguments, options))
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None

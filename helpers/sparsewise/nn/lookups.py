@@ -117,6 +117,17 @@ def _renormalise(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float)
     _torch.count_a_write([weight])
 
 
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, shares: Tensor) -> Tensor:
+        ctx.save_for_backward(shares)
+        return rows.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream.to_dense() * ctx.saved_tensors[0], None
+
+
 def sparse_embedding(
     input: Tensor,
     weight: Tensor,
@@ -135,7 +146,7 @@ def sparse_embedding(
         ordered, wanted = ids.reshape(-1).sort().values, ids.contiguous()
         counts = torch.searchsorted(ordered, wanted, right=True) - torch.searchsorted(ordered, wanted)
         shares = counts.reciprocal().to(output.dtype)[..., None]
-        output = output.detach().lerp(output, shares)  # the same values
+        output = _ScaleGradient.apply(output, shares)
     if ids is input:
         return output
     return torch.nested.nested_tensor_from_jagged(output, **_torch.raggedness(input))

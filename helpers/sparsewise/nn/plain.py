@@ -10,13 +10,14 @@ from urllib.parse import quote
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from sparsewise.nn.collection import EmbeddingCollection
-from sparsewise.nn.layers import Embedding, EmbeddingBag
+from sparsewise.nn.layers import Embedding, EmbeddingBag, SparsifiedEmbedding
 from sparsewise.nn.sparsify import LOOKUP_LAYERS, holders
 
 Model = TypeVar("Model", bound=nn.Module)
-_TORCHS = {Embedding: nn.Embedding, EmbeddingBag: nn.EmbeddingBag}
+_TORCHS = {Embedding: nn.Embedding, SparsifiedEmbedding: nn.Embedding, EmbeddingBag: nn.EmbeddingBag}
 
 
 def plain(model: Model) -> Model:
@@ -31,30 +32,43 @@ def plain(model: Model) -> Model:
     holders(model)  # refuses what is no model
     served = copy.deepcopy(model)
     for layer in list(served.modules()):
-        if isinstance(layer, Embedding | EmbeddingBag) and type(layer) not in (*_TORCHS, EmbeddingCollection):
+        kind = type_before_parametrizations(layer)
+        if kind is EmbeddingCollection:
+            _split(layer, is_inside=layer is not served)
+        elif kind in _TORCHS:
+            _become(layer, _TORCHS[kind])
+        elif isinstance(layer, Embedding | EmbeddingBag):
             raise TypeError(
-                f"plain() would lose what {type(layer).__name__} adds to sparsewise's layer. "
+                f"plain() would lose what {kind.__name__} adds to sparsewise's layer. "
                 "Let a module of your own hold the layer, in place of a subclass."
             )
-        if isinstance(layer, EmbeddingCollection):
-            _split(layer, is_inside=layer is not served)
-        elif isinstance(layer, LOOKUP_LAYERS):
-            layer.__class__, layer.sparse = _TORCHS.get(type(layer), type(layer)), False
+        if isinstance(layer, LOOKUP_LAYERS):
+            layer.sparse = False
     return served
+
+
+def _become(layer: nn.Module, kind: type[nn.Module]) -> None:
+    """A parametrized layer has a subclass of its own, whose properties compute the weight."""
+    own = type(layer)
+    layer.__class__ = type(own.__name__, (kind,), dict(vars(own))) if is_parametrized(layer) else kind
 
 
 def _split(collection: Any, is_inside: bool) -> None:
     """In place, so that its hooks stay, and each place that holds it sees the change."""
     tables, frozen, mode = nn.ModuleDict(), not collection.weight.requires_grad, collection.mode
-    for name in collection.sizes:
+    for place, name in enumerate(collection.sizes):
         rows = collection.table(name).detach().clone()
-        # A module's name can have no dot, and cannot be a method's, such as "items".
-        key = "table_" + quote(name).replace(".", "%2E")
+        # With its place, so that a checkpoint in another order does not load. A module's name can have no dot.
+        key = f"table_{place}_{quote(str(name)).replace('.', '%2E')}"
         if mode is None:
             tables[key] = nn.Embedding.from_pretrained(rows, frozen)
         else:
             tables[key] = nn.EmbeddingBag.from_pretrained(rows, frozen, mode=mode)
-    del collection.weight, collection._spans
+    if is_parametrized(collection):
+        del collection.parametrizations
+    else:
+        del collection.weight
+    del collection._spans, collection._extra_state, collection._own_names
     collection.__class__ = PlainCollection
     collection.tables, collection.names = tables.train(collection.training), list(collection.sizes)
     collection.has_bags = mode is not None
@@ -99,6 +113,7 @@ class PlainCollection(nn.Module):
     def stacked(self, input: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         columns = input.size(-2 if self.has_bags else -1)
         torch._assert(columns == len(self.names), "The ids need one column for each table.")
+        assert self.has_bags or per_sample_weights is None, "per_sample_weights need mode='sum'."
         found = []
         for place, table in enumerate(self.tables.values()):
             if self.has_bags:
@@ -126,6 +141,9 @@ class PlainCollection(nn.Module):
     def _look_up(
         self, pairs: dict[str, tuple[Tensor, Tensor | None]], weights: dict[str, Tensor] | None
     ) -> dict[str, Tensor]:
+        if weights is not None:
+            for weighted in weights:
+                assert self.has_bags and weighted in pairs, "per_sample_weights need ids, and mode='sum'."
         found: dict[str, Tensor] = {}
         for place, table in enumerate(self.tables.values()):
             name = self.names[place]
@@ -139,7 +157,8 @@ class PlainCollection(nn.Module):
         return {name: found[name] for name in pairs}
 
     def table(self, name: str) -> Tensor:
-        return [table.weight for table in self.tables.values()][self.names.index(name)]
+        weight = [table.weight for table in self.tables.values()][self.names.index(name)]
+        return weight().dequantize() if callable(weight) else weight  # in an 8-bit layer, it is a method
 
 
 def _unsigned(ids: Tensor, row_count: int) -> Tensor:

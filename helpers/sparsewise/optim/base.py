@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from sparsewise._torch import hooked_on_demand, never_compiled
 from sparsewise.backends.atomic import uninterrupted
 from sparsewise.grad.ownership import Owner
+from sparsewise.match_dense import stepping
 from sparsewise.match_dense.lag import lag_of
 from sparsewise.optim import advice, dcp, options, scaling
 from sparsewise.optim.rules import Group, Rule
@@ -37,6 +38,7 @@ class _Stepper(torch.optim.Optimizer):
         self._owners: dict[Tensor, Owner] = {}
         self._matches_dense = False  # by a call, or by a checkpoint
         self._has_model = False
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # given to `match_dense`
         self._matched_before: set[Tensor] = set()  # by another optimizer
         self._steps_taken = 0
         self._had_gradient: set[int] = set()
@@ -133,6 +135,8 @@ class _Stepper(torch.optim.Optimizer):
             each.prepare()
         for each in steps:
             each.run(skip)
+        if self._matches_dense and any(each.is_new for each in by_rows):  # it may be in a new layer
+            stepping.flush_before_scripting(self._models)
         self._steps_taken += 1
         if self._steps_taken == advice.STEPS_BEFORE_UNUSED:
             advice.of_unused([each for index, each, _ in self._each() if index not in self._had_gradient])

@@ -53,8 +53,8 @@ class SparseOptimizer(_Stepper):
             table.holders.update(held[parameter])
         for parameter, table in tables:  # now, so that the first lookup takes the same path as all later ones
             stepping.match(parameter, table)
-            for layer in held[parameter]:
-                stepping.flush_before_scripting(layer)
+        self._models.add(model)
+        stepping.flush_before_scripting([model])
         for owner in self._owners.values():
             owner.was_matched = True
         self._matches_dense = self._has_model = True
@@ -151,6 +151,8 @@ class SparseOptimizer(_Stepper):
         return {"defaults": self.defaults, "param_groups": self.param_groups, "checkpoint": self.state_dict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "checkpoint" not in state:  # as in `__setstate__({"state": defaultdict(dict)})`, which resets it
+            return super().__setstate__(state)
         super().__setstate__({"defaults": state["defaults"], "param_groups": state["param_groups"]})
         self.state = defaultdict(dict)
         self._start()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from sparsewise import _torch
 from sparsewise.backends.pages import empty
 from sparsewise.backends.protocol import Arrays, Backend
+from sparsewise.match_dense import flush
 from sparsewise.match_dense.lag import Lag, lag_of, past_the_guard, up_to_date
 from sparsewise.table.moments import IMPORTED, Full, Keys, State, moments_of
 from sparsewise.table.shard import shard_of
@@ -124,8 +124,13 @@ class Table:
     def reserve(self, rows: Tensor) -> None:
         """Give the distinct `rows` moments of their own, while other threads' lookups wait."""
         lag = self.lag
-        with contextlib.nullcontext() if lag is None else lag.lock:
-            if self.moments.reserve(rows) and lag is not None and (old := lag.arrays) is not None:
+        if lag is None or lag.table() is not self:
+            for tensor in self.tensors():
+                flush(tensor)  # another optimizer may have left it lagging
+            self.moments.reserve(rows)
+            return
+        with lag.lock:
+            if self.moments.reserve(rows) and (old := lag.arrays) is not None:
                 lag.arrays = self.arrays(old.weight, past_the_guard)._replace(backlog=old.backlog)
 
 

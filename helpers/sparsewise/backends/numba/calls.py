@@ -93,17 +93,12 @@ def sum_duplicates(
 
 def sum_groups(values: Tensor, shape: torch.Size, padding: int, groups: Any) -> tuple[Tensor, Tensor]:
     (order, sources, scales), (_, *row_shape) = groups, shape
-    order, sources_at, scales_at = _ids(order), None, None  # a saved-tensor hook may have repacked these
-    if sources is not None:
-        sources = sources.int().contiguous()
-        scales = None if scales is None else scales.to(arithmetic_dtype(values.dtype)).contiguous()
-        sources_at, scales_at = sources.data_ptr(), _address(scales)
     groups_at, room = order.data_ptr(), order.shape[1]
     distinct = grouping.count_distinct(groups_at, room)
     rows, sums = order.new_empty(1, distinct), on_huge_pages(values.new_empty(distinct, *row_shape))
     summing.add_up(
         OPENMP, allowed(), *_DTYPES[values.dtype], groups_at, room, math.prod(row_shape), values.data_ptr(),
-        sources_at, scales_at, rows.data_ptr(), sums.data_ptr(),
+        _address(sources), _address(scales), rows.data_ptr(), sums.data_ptr(),
     )  # fmt: skip
     return rows, sums
 

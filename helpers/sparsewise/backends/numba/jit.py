@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -52,6 +53,7 @@ class _Cache(FunctionCache):
         # Two processes that save at once can give two kernels one file. A full disk costs only the next start's time.
         with contextlib.suppress(OSError), FileLock(Path(self.cache_path, "kernels.lock"), timeout=60):
             super().save_overload(*compiled)
+        gc.collect()  # compiling leaves cycles that hold the caller's tensors, which match_dense takes for views
 
 
 def cached(function: Callable[..., Any]) -> Any:

@@ -154,8 +154,7 @@ def _summer(device: torch.device, dtype: torch.dtype, width: int, *bag_dtypes: A
 
 def sum_groups(values: Tensor, shape: torch.Size, padding: int, groups: Any) -> tuple[Tensor, Tensor]:
     """Its kernels are checked with the lookup's."""
-    notes = groups[0].contiguous()  # a saved-tensor hook may have repacked them
-    bags = [each if each is None else each.contiguous() for each in groups[2:]]
+    notes, bags = groups[0], groups[2:]
     count, room, row_shape = notes.numel() // 3, groups[1].shape[0], shape[1:]
     rows, sums = notes.new_empty(1, room, dtype=torch.int64), values.new_empty(room, *row_shape)
     if room:
