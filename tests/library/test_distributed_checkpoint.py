@@ -94,13 +94,9 @@ def run_of(mode, steps, seed=1):
     ],
 )
 @pytest.mark.parametrize("mode", MODES)
-def test_it_resumes_as_the_unbroken_run(mode, route, saved_at, loaded_at, tmp_path, request):
+def test_it_resumes_as_the_unbroken_run(mode, route, saved_at, loaded_at, tmp_path):
     if mode == "combine" and (not saved_at or (route in ("the objects", "async_save") and not loaded_at)):
         pytest.skip("torch's own Adam does not resume exactly this way")
-    if route == "async_save" and mode.startswith(("bf16", "match_dense")):
-        request.applymarker(
-            pytest.mark.xfail(raises=TypeError, reason="torch deep-copies a matched tensor's Lag")
-        )
     unbroken, saving, resumed = (
         run_of(mode, saved_at),
         run_of(mode, saved_at),
