@@ -65,7 +65,7 @@ def with_rounded_saved_tensors(layer):
         lambda packed: packed[1].to(packed[0]),
     ):
         output = layer(IDS.view(1, 6).repeat(1, 64).view(3, 128))
-    output.backward(torch.linspace(0, 1, output.numel()).view(output.shape))
+    output.backward((torch.arange(output.numel()) % 7.0).view(output.shape))
     return layer.weight.grad.to_dense()
 
 

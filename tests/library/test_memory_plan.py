@@ -50,3 +50,11 @@ def test_the_plan_for_rowwise_moments_counts_a_first_moment_that_is_kept_for_lat
     optimizer.step()
     held = sum(value.nbytes for value in optimizer.state[table.weight].values() if value.dim())
     assert sw.plan_memory(ROWS, WIDTH, ids_per_step=BATCH, **options)["rowwise"].state == held
+
+
+def test_the_plan_leaves_out_a_choice_that_the_optimizer_would_refuse():
+    assert list(sw.plan_memory(ROWS, WIDTH, ids_per_step=BATCH, capturable=True)) == [
+        "dense",
+        "full",
+        "rowwise",
+    ]

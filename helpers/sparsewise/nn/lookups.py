@@ -208,7 +208,7 @@ def _bags(
     """None for bags that no fused kernel pools."""
     if mode not in ("sum", "mean") or not (count := ids.numel()):
         return None
-    if not passes_gate(*(each for each in (offsets, scales) if each is not None)):
+    if not all(each is None or _torch.is_plain(each) for each in (offsets, scales)):
         return None
     if scales is not None:
         if mode != "sum" or scales.requires_grad or (scales.shape, scales.dtype) != (ids.shape, weight.dtype):

@@ -99,6 +99,8 @@ def plan_memory(
         full=Footprint(weights, gradients, moments * rows * moment_row),
         touched=Footprint(weights, gradients, touched, growing),
     )
+    if group.get("capturable"):  # which needs fixed shapes
+        del plan["touched"]
     with contextlib.suppress(ValueError):  # the optimizer has no "rowwise" moments under these options
         rowwise = kind([torch.zeros(1)], **{**optimizer_options, "moments": "rowwise"}).param_groups[0]
         per_element = len(rule.kept_roles(rowwise, "rowwise")) - 1
