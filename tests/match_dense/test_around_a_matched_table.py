@@ -57,6 +57,7 @@ def test_an_asynchronous_save_holds_current_rows(tmp_path):
     assert gap(ours, dense, loaded) <= TOLERANCE
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its cond traces no subclass")
 @either_embedding
 def test_control_flow_reads_current_rows(layer):
     def chosen(table):
