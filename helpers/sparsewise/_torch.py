@@ -112,6 +112,10 @@ def gradient_hooks(parameter: Tensor) -> list[Callable[..., Any]]:
     return list((parameter._post_accumulate_grad_hooks or {}).values())
 
 
+def is_last_hook(handle: Any) -> bool:
+    return next(reversed(handle.hooks_dict_ref())) == handle.id
+
+
 def identity(parameter: Tensor) -> int:
     """Changes when torch swaps the tensor inside this Python object, or a lazy module creates it."""
     return parameter._cdata + id(type(parameter))

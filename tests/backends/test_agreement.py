@@ -219,3 +219,15 @@ def test_nan_and_inf_stay_in_their_rows_as_in_the_reference(backend, choice, bad
 def test_a_run_repeats_bit_for_bit(backend):
     weight, steps = torch.randn(ROWS, 40).bfloat16(), some_steps(2, 40, torch.bfloat16, ids=300)
     assert_identical(*(trained("match_dense AdamW", weight, steps) for _ in range(2)))
+
+
+@pytest.mark.parametrize("bags", [False, True])
+def test_the_batch_may_be_refilled_once_a_hook_has_copied_it(backend, bags):
+    table = sw.EmbeddingBag(4, 1, mode="sum") if bags else sw.Embedding(4, 1)
+    ids, scales = torch.tensor([[0, 1]]), torch.ones(1, 2)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy):
+        output = table(ids, per_sample_weights=scales) if bags else table(ids)
+    ids += 2
+    scales *= 5
+    output.sum().backward()
+    assert table.weight.grad.to_dense().flatten().tolist() == [1, 1, 0, 0]

@@ -12,6 +12,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import sparsewise as sw
+from library_tools import stored
 from sparsewise.course.counting import count
 from sparsewise.table.state import Offloaded
 
@@ -27,7 +28,10 @@ def captured(work):
     launch, launches = launching.Launcher.__call__, []
 
     def record(*arguments):
-        launches.append(partial(launch, *arguments))
+        # A graph keeps addresses. Autograd would copy a gradient whose parts were kept.
+        launches.append(
+            partial(launch, *(each.data if torch.is_tensor(each) else each for each in arguments))
+        )
         launches[-1]()
 
     with as_if_capturing(), mock.patch.object(launching.Launcher, "__call__", record):
@@ -150,6 +154,38 @@ def test_a_captured_lookup_follows_steps_that_are_not_captured(triton, flush):
     train_both()
     replay()
     torch.testing.assert_close(rows, dense.weight.detach(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Under match_dense")
+@pytest.mark.parametrize("flushed", [False, True])
+def test_a_captured_read_of_a_whole_table_follows_steps_that_are_not_captured(triton, flushed):
+    (table, optimizer), (dense, by_torch) = matched_and_dense()
+    steps = some_steps(4, 3, torch.float32, ids=2)
+    train(table, optimizer, steps[:2])
+    if flushed:
+        optimizer.flush()
+    _, replay = captured(torch.no_grad()(lambda: table.weight.sum()))
+    train(table, optimizer, steps[2:])
+    train(dense, by_torch, steps)
+    replay()
+    torch.testing.assert_close(stored(table.weight), dense.weight.detach(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("moments", ["full", "touched"])
+def test_a_step_that_is_not_captured_clips_what_each_replay_wrote(triton, moments):
+    table = sw.Embedding.from_pretrained(torch.zeros(5, 1), freeze=False)
+    optimizer = sw.Adagrad(table.parameters(), lr=1.0, max_grad_norm=1.0, moments=moments)
+    ids, upstream = torch.zeros(3, dtype=torch.int64), torch.ones(3, 1)
+    table(ids).backward(upstream)
+    optimizer.step()
+    optimizer.zero_grad()
+    _, replay = captured(lambda: table(ids).backward(upstream))
+    for row in 1, 2, 3:
+        ids.fill_(row)
+        replay()
+        optimizer.step()
+    torch.testing.assert_close(table.weight.flatten(), torch.tensor([-1.0, -1, -1, -1, 0]))
+    assert len(optimizer.state[table.weight]["sum"]) == 5
 
 
 def test_a_captured_lookup_of_lagging_touched_rows_is_refused_until_a_flush(triton):

@@ -74,7 +74,16 @@ def forget_ignored_params(model):
     model(torch.arange(3))
 
 
+def train_by_torch(model):
+    optimizer = torch.optim.Adagrad([model.words.weight])
+    for _ in range(2):
+        model.words(torch.arange(3)).sum().backward()
+        optimizer.step()
+
+
 MISUSES = [
+    ("only one rank's moments", train_by_torch),
+    ("only one rank's moments", lambda model: sw.combine(torch.optim.Adagrad([model.words.weight]))),
     (
         "uses the weight of 'words' directly",
         lambda model: (model.words.weight @ torch.ones(4)).sum().backward(),

@@ -8,6 +8,7 @@ import torch
 
 pytest.importorskip("lightning")
 
+from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from training_runs import Run, Task, as_under_torchrun, error, with_lightning
@@ -106,3 +107,13 @@ def test_a_strategy_that_wraps_in_its_own_way_is_left_alone():
 def test_a_sharding_strategy_is_refused():
     with pytest.raises(ValueError, match=r"ModelParallelStrategy shards.*strategy='ddp'"):
         SparseTrainer(strategy=ModelParallelStrategy(), **QUIET)
+
+
+def test_match_dense_reaches_the_optimizer_through_lightnings_wrapper():
+    table = sw.Embedding(9, 2)
+    optimizer = sw.AdamW(table.parameters(), lr=0.1)
+    LightningOptimizer(optimizer).match_dense(table)
+    before = table.weight.detach().clone()
+    table(torch.tensor([1])).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(table.weight[2:], before[2:] * (1 - 0.1 * 0.01))

@@ -95,6 +95,11 @@ def save_distributed(path):
     dcp.save(saved, checkpoint_id=path)
 
 
+def save_bare(path):
+    """Only format 2 went into such a folder unpacked."""
+    dcp.save({name: first_half(name)[1].state_dict() for name in DISTRIBUTED[:3]}, checkpoint_id=path)
+
+
 if __name__ == "__main__":
     version = sw.Adam([torch.zeros(1)]).state_dict()["sparsewise"]["format"]
     for save, name in (

@@ -108,3 +108,18 @@ def test_capturable_parts_get_the_scalers_verdict(device):
     if device == "cuda" and sw.backends.backend_name(device) == "torch":
         pytest.skip("capturable needs the kernels")
     torch.testing.assert_close(trained(True), trained(False))
+
+
+@pytest.mark.parametrize("other", [sw.AdamW, torch.optim.AdamW])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_step_that_one_part_refuses_changes_no_other(other, order):
+    sparse, dense = sw.split_parameters(model := make_model())
+    tables = sw.AdamW(sparse)
+    tables.match_dense(model)
+    combined = sw.combine(*[tables, other(dense)][::order])
+    train(model, combined, batches(2))
+    before = snapshot(model, combined)[0]
+    tables.param_groups[0]["amsgrad"] = True
+    with pytest.raises(ValueError, match="amsgrad"):
+        train(model, combined, batches(1))
+    assert_identical(snapshot(model, combined)[0], before)

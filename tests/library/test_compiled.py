@@ -182,3 +182,34 @@ def test_compiled_under_wrap_it_gives_the_mean_gradient(ranks):
     torch.testing.assert_close(
         ranks.run(on_rank, count=2), [[p.grad.to_dense() for p in model.parameters()]] * 2
     )
+
+
+def in_a_branch(table, ids):
+    return torch.cond(ids.sum() > 0, lambda ids: table(ids) * 2, lambda ids: -table(ids), (ids,))
+
+
+def in_a_repeated_region(table, ids):
+    tower = torch.compiler.nested_compile_region(lambda ids: table(ids) * 2)
+    return torch.compile(lambda ids: tower(ids) + tower(ids + 1), backend="aot_eager")(ids)
+
+
+@pytest.mark.parametrize("use", [in_a_branch, in_a_repeated_region])
+def test_a_lookup_in_a_subgraph_gets_its_gradient(use):
+    ours, dense = sw.Embedding(5, 2), nn.Embedding(5, 2)
+    for table in ours, dense:
+        torch.compiler.reset()
+        use(table, torch.tensor([1, 2, 2])).sum().backward()
+    assert torch.equal(ours.weight.grad.to_dense(), dense.weight.grad)
+
+
+@pytest.mark.parametrize("clip", [sw.clip_grad_norm_, sw.clip_grad_value_])
+def test_a_compiled_training_step_may_clip(clip):
+    def step(table, optimizer):
+        table(torch.tensor([1, 2, 2])).sum().backward()
+        clip(table.parameters(), 0.5)
+        optimizer.step()
+
+    tables = [sw.Embedding.from_pretrained(torch.zeros(5, 2), freeze=False) for _ in range(2)]
+    for table, run in zip(tables, (step, torch.compile(step, backend="aot_eager")), strict=True):
+        run(table, sw.SGD(table.parameters(), lr=1.0))
+    assert torch.equal(tables[0].weight, tables[1].weight) and 0 < -tables[1].weight.min() <= 0.5

@@ -10,6 +10,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 
 import sparsewise as sw
 from library_tools import assert_identical, batches, make_model, snapshot, train
+from sparsewise.match_dense import was_flushed
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -67,6 +68,7 @@ ROUTES = {
     "one file": through_one_file,
     "get_state_dict": by_state_dict,
     "flattened": lambda *arguments: by_state_dict(*arguments, flatten_optimizer_state_dict=True),
+    "cpu_offload": lambda *arguments: by_state_dict(*arguments, cpu_offload=True),
     "the objects": lambda model, optimizer, folder, loading: (dcp.load if loading else dcp.save)(
         {"model": model, "optimizer": optimizer}, checkpoint_id=folder
     ),
@@ -86,6 +88,7 @@ def run_of(mode, steps, seed=1):
         ("get_state_dict", 5, 2),
         ("get_state_dict", 0, 0),
         ("flattened", 5, 0),
+        ("cpu_offload", 5, 0),
         ("the objects", 5, 0),
         ("the objects", 5, 2),
         ("async_save", 5, 0),
@@ -127,3 +130,16 @@ def test_one_that_format_1_saved_resumes(tmp_path):
     for run in resumed, unbroken:
         train(*run, batches(5, rows=40, seed=3))
     torch.testing.assert_close(resumed[0].state_dict(), unbroken[0].state_dict())
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_rows_lag_again_while_the_loaded_dicts_are_kept(offload, tmp_path):
+    model = make_model(rows=40)
+    train(model, optimizer := matched(model, offload=offload), batches(3, rows=40))
+    by_state_dict(model, optimizer, tmp_path, loading=False)
+    optimizer = matched(model := make_model(rows=40), offload=offload)
+    weights, state = get_state_dict(model, optimizer)
+    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=tmp_path)
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+    train(model, optimizer, batches(2, rows=40))
+    assert not was_flushed(model[0].weight)

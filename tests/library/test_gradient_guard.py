@@ -152,3 +152,39 @@ def test_many_micro_batches_add_up_with_one_stored_row_for_each_id(layer, dtype)
     assert table.weight.grad._nnz() == expected.count_nonzero()
     optimizer.step()
     assert torch.equal(table.weight.detach().float()[:, 0], -expected)
+
+
+def keep_the_gradient(table, optimizer):
+    kept = table.weight.grad
+    optimizer.zero_grad(set_to_none=False)
+    for row in (*range(8), 1):
+        table(torch.tensor([row, row])).sum().backward()
+    sw.clip_grad_value_(table.weight, 100.0)
+    kept.div_(4)
+
+
+def freeze_for_one_pass(table, optimizer):
+    loss = table(torch.tensor([2])).sum()
+    table.requires_grad_(False)
+    loss.backward()
+    table.requires_grad_(True)
+
+
+def halve_on_the_way_in(table, optimizer):
+    for _ in range(3):
+        loss = table(torch.tensor([1])).sum()
+        node = torch.autograd.graph.get_gradient_edge(table.weight).node
+        with node.register_prehook(lambda arriving: (arriving[0] * 0.5,)):
+            loss.backward()
+
+
+@with_each_layer
+@pytest.mark.parametrize("action", [keep_the_gradient, freeze_for_one_pass, halve_on_the_way_in])
+def test_in_the_middle_of_accumulating(layer, action):
+    ours, dense = zeros(layer), nn.Embedding.from_pretrained(torch.zeros(8, 1), freeze=False)
+    for table, home in (ours, sw), (dense, torch.optim):
+        optimizer = home.SGD(table.parameters())
+        for row in 0, 1:
+            table(torch.tensor([row])).sum().backward()
+        action(table, optimizer)
+    assert torch.equal(ours.weight.grad.to_dense(), dense.weight.grad)

@@ -8,9 +8,11 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from saved_runs import DISTRIBUTED, FOLDER, RUNS, build, first_half, second_half
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from library_tools import assert_identical
+import sparsewise as sw
+from library_tools import assert_identical, make_model
 from sparsewise.optim.checkpoint import FORMAT
 
 VERSIONS = range(1, FORMAT + 1)
@@ -82,3 +84,31 @@ def test_a_distributed_checkpoint_trains_on(version, name, route, tmp_path):
         dcp.load({f"{name}, by get_state_dict": held}, checkpoint_id=folder)
         set_state_dict(model, optimizer, model_state_dict=held["model"], optim_state_dict=held["optimizer"])
     torch.testing.assert_close(second_half(model, optimizer), PICKLES[version, name][2])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", DISTRIBUTED[:3])
+def test_a_bare_state_dict_in_a_distributed_checkpoint_is_refused_until_it_is_converted(name, tmp_path):
+    _, weights, final = PICKLES[2, name]
+    model, optimizer = build(name)
+    with pytest.raises(ValueError, match="dcp_to_torch_save"):
+        dcp.load({name: optimizer}, checkpoint_id=FOLDER / "distributed_bare_2")
+    dcp_to_torch_save(FOLDER / "distributed_bare_2", tmp_path / "run.pt")
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(torch.load(tmp_path / "run.pt")[name])
+    torch.testing.assert_close(second_half(model, optimizer), final)
+
+
+def test_moments_that_lagged_load_into_a_sharded_model(ranks):
+    (weights, state), final = torch.load(FOLDER / "format_2.pt", weights_only=True)["AdamW match_dense"]
+
+    def resume(rank):
+        sw.distributed.shard(model := make_model())
+        optimizer = RUNS["AdamW match_dense"](model)
+        optimizer.match_dense(model)
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+        second_half(model, optimizer)  # each rank has the same batches, so their mean is one of them
+        return model[0](torch.arange(12)).detach()
+
+    torch.testing.assert_close(ranks.run(resume, count=2)[0], final["0.weight"])

@@ -10,8 +10,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from dense_twins import ROWS, TOLERANCE, WIDTH, Lookup, assert_follows, either_embedding, gap, twins
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import sparsewise as sw
+from sparsewise.match_dense import was_flushed
 
 pytestmark = pytest.mark.filterwarnings("ignore:Under match_dense", "ignore::DeprecationWarning")
 
@@ -122,3 +124,14 @@ def test_a_module_that_came_after_match_dense_is_scripted_with_current_rows(buil
     torch.jit.save(torch.jit.script(model), file := io.BytesIO())
     saved = torch.jit.load(io.BytesIO(file.getvalue())).state_dict()["0.weight"]
     assert torch.equal(saved, model[0].weight)
+
+
+@pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
+def test_a_checkpoint_repeats_torchs_lookups_without_a_flush(layer):
+    first, second = tables = nn.ModuleList(layer(9, 4, sparse=True) for _ in range(2))
+    optimizer = sw.AdamW(tables.parameters())
+    optimizer.match_dense(tables)
+    for step in range(2):
+        checkpoint(lambda ids: first(ids) + second(ids), IDS, use_reentrant=False).sum().backward()
+        assert [was_flushed(table.weight) for table in tables] == [step == 0] * 2
+        optimizer.step()

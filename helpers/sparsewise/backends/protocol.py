@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsewise.backends.backlog import Backlog
 from sparsewise.backends.formula import Formula
 
-Groups = tuple[Tensor | None, ...]  # a backend's own notes on a batch's ids, for the backward pass
+Groups = tuple[Tensor | None, ...]  # a backend's notes for the backward pass, in memory of their own
 
 
 class Arrays(NamedTuple):

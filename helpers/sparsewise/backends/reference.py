@@ -75,7 +75,7 @@ def gather(table: Arrays, ids: Tensor, padding: int, learning: bool, wait: bool)
         flat = torch.view_as_real(flat) if flat.is_complex() else flat
         table = _as_real(table)
         flat.copy_(_narrow(_read(table, rows)[0], table, rows, stepped=False))
-    return output, (ids,)
+    return output, (ids.clone() if learning else None,)
 
 
 def pool(table: Arrays, ids: Tensor, bags: Bags, padding: int, learning: bool, wait: bool) -> None:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from sparsewise import _torch
 from sparsewise.distributed.deal import Deal
+from sparsewise.grad.ownership import owner_of
+from sparsewise.table.shard import NEEDS_OURS
 
 
 def watch_gradient(deal: Deal, weight: Tensor) -> None:
@@ -26,6 +28,11 @@ def _on_gradient(deal: Deal, weight: Any) -> None:
         raise RuntimeError(
             f"The model uses the weight of {deal.name} directly, but it is sharded: each rank's weight holds only "
             "some rows. Read rows by calling the layer, or leave this table out of shard()."
+        )
+    seen, deal.unowned_version = deal.unowned_version, None if owner_of(weight) else weight._version
+    if owner_of(weight) is None and seen not in (None, weight._version):
+        raise RuntimeError(
+            f"Something other than sparsewise is training {deal.name}, which is sharded. {NEEDS_OURS}"
         )
     _torch.after_this_backward(partial(_share_overflow, deal, weight))
 

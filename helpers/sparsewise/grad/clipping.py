@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from sparsewise._torch import holds_data
+from sparsewise._torch import holds_data, never_compiled
 from sparsewise.backends import backend_for
 from sparsewise.grad.ownership import as_list, coalesce_grads_
 from sparsewise.table.shard import Shard, shard_of
@@ -25,7 +25,7 @@ class _Gradients:
         listed = as_list(parameters)
         if not listed and isinstance(parameters, GeneratorType):
             warnings.warn(
-                "Nothing to clip: the generator is used up. Pass a new one, or a list.", stacklevel=4
+                "Nothing to clip: the generator is used up. Pass a new one, or a list.", stacklevel=5
             )
         self.whole: list[Tensor] = []
         self.of_shards: list[Tensor] = []
@@ -74,6 +74,7 @@ class _Gradients:
         return list(alike.values())
 
 
+@never_compiled
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
@@ -106,6 +107,7 @@ def clip_grad_norm_(
     return norm
 
 
+@never_compiled
 @torch.no_grad()
 def clip_grad_value_(
     parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None

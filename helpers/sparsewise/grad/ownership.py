@@ -108,10 +108,18 @@ class Owner:
         if not summing.claim(gradient):
             if not _torch.holds_data(gradient):
                 return
-            self.parameter.grad = summing.summed_copy(gradient, self._may_wait(gradient))
+            self.refill(summing.summed_copy(gradient, self._may_wait(gradient)))
         if self._has_received or _torch_cannot_add(gradient):
             self._start_joining(_torch.running_node())
         self._has_received = True
+
+    def refill(self, contents: Tensor) -> None:
+        """The gradient stays the same object, which the user may have kept."""
+        held: Any = self.parameter.grad
+        if held.requires_grad:
+            self.parameter.grad = contents
+        else:
+            held.data = contents
 
     def _may_wait(self, gradient: Tensor) -> bool:
         return not self.is_capturable() or not backend_for(gradient._values()).ON_DEVICE
@@ -127,10 +135,12 @@ class Owner:
         self._pile = self._joining = None
 
     def join(self, new: Tensor | None) -> tuple[Tensor] | None:
-        """Take the held gradient off the parameter, and give autograd its sum with `new` to store."""
+        """Add `new` to the held gradient, and leave autograd an empty one to add."""
         held = self.parameter.grad
         if held is None or new is None or not (_has_plain_rows(held) and _has_plain_rows(new)):
             return None
+        if not (self.parameter.requires_grad and self._joining and _torch.is_last_hook(self._joining[1])):
+            return None  # autograd is about to drop `new`, or another hook to change it
         wait = self._may_wait(held)
         if wait and held._nnz() > _WORTH_A_PILE * new._nnz():
             if self._pile is None or not self._pile.is_behind(held):
@@ -141,8 +151,8 @@ class Owner:
             ids = torch.cat([held._indices(), new._indices()], 1)
             sums = summing.summed(ids, torch.cat([held._values(), new._values()]), held.shape[0], wait)
             joined = summing.as_gradient(*sums, held.shape, wait, hand_over=True)
-        self.parameter.grad = None
-        return (joined,)
+        self.refill(joined)
+        return (torch.zeros_like(new),)
 
 
 def _has_plain_rows(gradient: Tensor) -> bool:
@@ -172,7 +182,10 @@ def coalesce_grads_(parameters: Tensor | Iterable[Tensor]) -> None:
         if gradient is not None and gradient.is_sparse and _torch.holds_data(gradient):
             owner, backend = owner_of(parameter), backend_for(gradient._values())
             wait = not backend.ON_DEVICE or may_wait(parameter)
-            is_summed = gradient.is_coalesced() if wait else backend.is_summed(gradient, gradient._indices())
-            if owner is None or not is_summed:
+            # What a CUDA graph has summed must stay where its replays write.
+            is_summed = backend.ON_DEVICE and backend.is_summed(gradient, gradient._indices())
+            if owner is None:
                 parameter.grad = summing.summed_copy(gradient, wait)
                 parameter.grad.__class__ = type(gradient)  # a shard's has a class of its own
+            elif not (is_summed or (wait and gradient.is_coalesced())):
+                owner.refill(summing.summed_copy(gradient, wait))

@@ -181,9 +181,8 @@ def _takes_a_copy(func: Any, args: Any, kwargs: Any) -> bool:
 
 def _look_at(tensor: Guarded, stacklevel: int) -> None:
     lag = tensor.sparsewise_lag
-    if lag is None or lag.arrays is None:
+    if lag is None or not lag.show(tensor):
         return
-    lag.flush()
     lag.flushes_in_a_row += not lag.in_graphs
     if lag.flushes_in_a_row == FLUSHES_BEFORE_WARNING:
         warnings.warn(
@@ -220,8 +219,8 @@ def _use(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _handed_out(result: Tensor, source: Guarded, func: Any) -> Tensor:
     lag = source.sparsewise_lag
-    is_unchanged = result is source and not (torch.is_grad_enabled() or _name(func).endswith("_"))
-    if is_unchanged or _name(func) in _FOR_SWAPPING:
+    is_unchanged = result is source and not _name(func).endswith("_")
+    if not torch.is_grad_enabled() and (is_unchanged or _name(func) in _FOR_SWAPPING):
         return _torch.alias(result)  # a module would swap its parameter for a guarded one, and fail
     is_view = type(result) is Tensor and _torch.is_plain(result) and result.numel() > 0
     if lag is None or not is_view or _torch.address_of_storage(result) != _torch.address_of_storage(source):

@@ -41,7 +41,7 @@ def up_to_date(tensor: Tensor) -> Tensor:
     """Its memory with no row lagging, in a plain tensor."""
     if (lag := lag_of(tensor)) is None:
         return tensor
-    lag.flush()
+    lag.show(tensor)
     return past_the_guard(tensor)
 
 
@@ -89,7 +89,7 @@ class Lag:
     def keep_for_graph(self, arrays: Arrays) -> None:
         if arrays.slots is not None:
             raise RuntimeError(
-                "A CUDA graph cannot look up a match_dense table with moments='touched', which move as they "
+                "A CUDA graph cannot read a match_dense table with moments='touched', which move as they "
                 "grow. Call optimizer.flush() before capturing, or use moments='full'."
             )
         if not any(arrays is each for each in self.in_graphs):
@@ -103,6 +103,15 @@ class Lag:
                 _torch.in_plain_context(self.backend.catch_up, self.arrays, rows)
             else:
                 self.flush()
+
+    def show(self, tensor: Tensor) -> bool:
+        """Get ready for a use of all of `tensor`. True if that took a flush."""
+        if self.arrays is not None:
+            self._flush()
+            return True
+        if is_capturing(tensor):  # each replay will read it as it stands
+            self.keep_for_graph(Arrays(past_the_guard(tensor)))
+        return False
 
     def flush(self) -> None:
         """Bring every row and its moments up to date, for good."""
@@ -119,6 +128,8 @@ class Lag:
     def _flush(self) -> None:
         with self.lock:
             if (arrays := self.arrays) is not None:
+                if is_capturing(arrays.weight):  # the flush is only being recorded
+                    self.keep_for_graph(arrays)
                 _torch.in_plain_context(catch_up_all, self.backend, arrays)
                 # A replay runs no Python, so rows may fall behind again at any time.
                 self.arrays = arrays if any(arrays is each for each in self.in_graphs) else None

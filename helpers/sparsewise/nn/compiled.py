@@ -3,7 +3,7 @@
 Inductor crashes on sparse tensors in a graph. So all of a graph's lookups of one table hang on one autograd node,
 their gradients are summed by one operator, and the compiler is told that its result is dense with strides of 0, as
 a sparse tensor's are. Only the graph's output takes that result, so it reaches the parameter as any gradient does.
-Where the graph would go on to compute with it, as for a tied output layer, it really is dense.
+Where the graph would go on to compute with it, as for a tied output layer or around a branch, it really is dense.
 The operators ask the host whether rows lag, so each is kept out of the compiler's CUDA graphs.
 """
 
@@ -60,17 +60,18 @@ class _Lookups:
 
     def __init__(self, weight: Tensor) -> None:
         self.shape, self.arrived = weight.shape, list[Any]()
-        self.is_input = weight.grad_fn is None or not weight.grad_fn.next_functions
+        is_input = weight.grad_fn is None or not weight.grad_fn.next_functions
+        # The branch of a `cond`, say, is differentiated apart, and its caller computes with the result.
+        self.may_be_sparse = is_input and _torch.is_being_differentiated_ahead(weight)
         self.blank: Tensor | None = None
         self.join = _Join.apply(weight, self)
-        if _torch.is_being_differentiated_ahead(weight):
-            weight.register_hook(self.fill_in)
+        weight.register_hook(self.fill_in)
 
     def fill_in(self, total: Tensor) -> Tensor:
         if not self.arrived:
             return total
         (ids, values, paddings), self.arrived = zip(*self.arrived, strict=True), []
-        alone = self.is_input and total is self.blank
+        alone = self.may_be_sparse and total is self.blank
         gradient = _operators.sum_rows(ids, values, paddings, self.shape, alone)
         return gradient if total is self.blank else gradient + total
 

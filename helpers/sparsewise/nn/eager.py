@@ -57,22 +57,28 @@ class _Lookup(torch.autograd.Function):
         return output
 
     @staticmethod
-    @never_compiled
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        (ids, bounds, scales), groups = ctx.saved_tensors, ctx.groups
-        if not _torch.keeps_graph():
-            ctx.groups = None
-        upstream = upstream.contiguous() if upstream.layout is torch.strided else upstream.to_dense()
-        if passes_gate(upstream) and not (upstream.requires_grad and torch.is_grad_enabled()):
-            rows, sums = ctx.backend.sum_groups(upstream, ctx.shape, ctx.padding, groups)
-            return as_gradient(rows, sums, ctx.shape, ctx.wait, hand_over=True), None
-        ids = ids.reshape(-1)
-        if bounds is not None:
-            ids, upstream = _out_of_bags(ids, upstream, Bags(bounds, scales, ctx.mean), ctx.padding)
-        return _summed_by_torch(ids, upstream, ctx.shape, ctx.padding), None
+        # Unpacking may repeat a checkpointed forward pass, which the guard has to see.
+        return _gradient_of_table(ctx, upstream, *ctx.saved_tensors), None
 
 
 _join = _torch.apply_outside_functorch(_Lookup)
+_torch.skip_frames(_Lookup.backward)
+
+
+@never_compiled
+def _gradient_of_table(ctx: Any, upstream: Tensor, ids: Tensor, bounds: Any, scales: Any) -> Tensor:
+    groups = ctx.groups
+    if not _torch.keeps_graph():
+        ctx.groups = None
+    upstream = upstream.contiguous() if upstream.layout is torch.strided else upstream.to_dense()
+    if passes_gate(upstream) and not (upstream.requires_grad and torch.is_grad_enabled()):
+        rows, sums = ctx.backend.sum_groups(upstream, ctx.shape, ctx.padding, groups)
+        return as_gradient(rows, sums, ctx.shape, ctx.wait, hand_over=True)
+    ids = ids.reshape(-1)
+    if bounds is not None:
+        ids, upstream = _out_of_bags(ids, upstream, Bags(bounds, scales, ctx.mean), ctx.padding)
+    return _summed_by_torch(ids, upstream, ctx.shape, ctx.padding)
 
 
 def _out_of_bags(ids: Tensor, upstream: Tensor, bags: Bags, padding: int) -> tuple[Tensor, Tensor]:

@@ -117,17 +117,6 @@ def _renormalise(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float)
     _torch.count_a_write([weight])
 
 
-class _ScaleGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, shares: Tensor) -> Tensor:
-        ctx.save_for_backward(shares)
-        return rows.clone()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return upstream.to_dense() * ctx.saved_tensors[0], None
-
-
 def sparse_embedding(
     input: Tensor,
     weight: Tensor,
@@ -146,7 +135,8 @@ def sparse_embedding(
         ordered, wanted = ids.reshape(-1).sort().values, ids.contiguous()
         counts = torch.searchsorted(ordered, wanted, right=True) - torch.searchsorted(ordered, wanted)
         shares = counts.reciprocal().to(output.dtype)[..., None]
-        output = _ScaleGradient.apply(output, shares)
+        # Both give the same values with a share of the gradient, but `lerp` makes NaN of an infinity.
+        output = torch.where(output.isfinite(), output.detach().lerp(output, shares), output * shares)
     if ids is input:
         return output
     return torch.nested.nested_tensor_from_jagged(output, **_torch.raggedness(input))

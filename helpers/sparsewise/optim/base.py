@@ -21,6 +21,15 @@ from sparsewise.optim.steps import DenseStep, RowStep
 from sparsewise.table.state import Table
 
 
+class _Matching:
+    """In an object of its own, because Lightning's wrapper runs our methods and would keep what they assign."""
+
+    def __init__(self) -> None:
+        self.is_on = False  # by a call to `match_dense`, or by a checkpoint
+        self.was_called = False
+        self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
 class _Stepper(torch.optim.Optimizer):
     rule: ClassVar[Rule]
 
@@ -36,9 +45,7 @@ class _Stepper(torch.optim.Optimizer):
     def _start(self) -> None:
         self._tables: dict[Tensor, Table] = {}
         self._owners: dict[Tensor, Owner] = {}
-        self._matches_dense = False  # by a call, or by a checkpoint
-        self._has_model = False
-        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # given to `match_dense`
+        self._matching = _Matching()
         self._matched_before: set[Tensor] = set()  # by another optimizer
         self._steps_taken = 0
         self._had_gradient: set[int] = set()
@@ -115,11 +122,6 @@ class _Stepper(torch.optim.Optimizer):
         if not self.state and dcp.is_priming(self.param_groups):
             self.state.update(dcp.primed(self.param_groups, self.rule))
             return
-        if self._matches_dense and not self._has_model:
-            raise RuntimeError(
-                "This optimizer's state is from a run with match_dense. Call optimizer.match_dense(model) "
-                "before stepping on, or the tables would train differently from here."
-            )
         if not self._steps_taken:
             advice.before_first_step(self.param_groups, self._tables)
         scale, skip = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)  # from GradScaler
@@ -135,13 +137,19 @@ class _Stepper(torch.optim.Optimizer):
             each.prepare()
         for each in steps:
             each.run(skip)
-        if self._matches_dense and any(each.is_new for each in by_rows):  # it may be in a new layer
-            stepping.flush_before_scripting(self._models)
+        if self._matching.is_on and any(each.is_new for each in by_rows):  # it may be in a new layer
+            stepping.flush_before_scripting(self._matching.models)
         self._steps_taken += 1
         if self._steps_taken == advice.STEPS_BEFORE_UNUSED:
             advice.of_unused([each for index, each, _ in self._each() if index not in self._had_gradient])
 
     def _plan(self, is_scaled: bool) -> tuple[list[DenseStep], list[RowStep]]:
+        """Makes every check, and changes no weight or moment."""
+        if self._matching.is_on and not self._matching.was_called:
+            raise RuntimeError(
+                "This optimizer's state is from a run with match_dense. Call optimizer.match_dense(model) "
+                "before stepping on, or the tables would train differently from here."
+            )
         by_torch, by_rows, fresh, index = [], [], {}, -1
         for group in self.param_groups:
             dense = None
@@ -160,11 +168,16 @@ class _Stepper(torch.optim.Optimizer):
                     dense = dense or DenseStep(self.rule, group, is_scaled)
                     if dense.add(parameter, table):
                         continue
-                by_rows.append(RowStep(parameter, table, self.rule, group, self._matches_dense))
+                by_rows.append(RowStep(parameter, table, self.rule, group, self._matching.is_on))
             if dense is not None and dense.parameters:
                 by_torch.append(dense)
         self.state.update(fresh)  # only now that nothing was refused
         return by_torch, by_rows
+
+    def _check_step(self) -> None:
+        """For `combine`, before any of its parts has stepped."""
+        if self.state or not dcp.is_priming(self.param_groups):
+            self._plan(is_scaled=False)
 
     def _look_after(self, parameter: Tensor, group: Group) -> None:
         owner = self._owners.get(parameter)
@@ -174,7 +187,7 @@ class _Stepper(torch.optim.Optimizer):
             owner.connect()
         if self._matched_before and parameter in self._matched_before:
             self._matched_before.remove(parameter)
-            if not self._matches_dense:
+            if not self._matching.is_on:
                 advice.of_lost_match(parameter)
 
 

@@ -108,23 +108,27 @@ def read(saved: dict[str, Any], groups: list[Group], rule: Rule) -> Loaded:
         )
     if header:
         check_shapes(header["shapes"], groups)
-    loaded, states, parameters = [], {}, list[Tensor]()
+    loaded, states, parameters, lagging = [], {}, list[Tensor](), _by_index(header, "missed_steps")
     for saved_group, group in zip(saved["param_groups"], groups, strict=True):
         from_torch = "moments" not in saved_group
         loaded.append(_read_group(saved_group, group, rule, from_torch))
         for name, parameter in zip(saved_group["params"], group["params"], strict=True):
-            held = dict(saved["state"].get(name, {}))
+            index, held = len(parameters), saved["state"].get(name) or saved["state"].get(str(name), {})
             if state := {key: value for key, value in held.items() if value is not None}:
-                _check_keys(state, loaded[-1], rule, len(parameters), from_torch)
-                states[parameter] = _read_state(
-                    state, parameter, loaded[-1], rule, len(parameters), from_torch
-                )
+                _check_keys(state, loaded[-1], rule, index, from_torch)
+                if problem := moments_of(parameter, state, rule.keys).mismatch(whole_shape(parameter)):
+                    raise _wrong_shape(index, whole_shape(parameter), f"its {problem}")
+                if index in lagging:
+                    missed_steps.make_up(lagging[index], parameter, state, rule.keys, index)
+                states[parameter] = _placed(state, parameter, loaded[-1], rule, from_torch)
             parameters.append(parameter)
-    _check_collections(header.get("collections", {}), parameters)
-    masks = _read_masks(header, parameters)
-    for index, record in header.get("missed_steps", {}).items():
-        missed_steps.make_up(record, parameters[index], states.get(parameters[index], {}), rule.keys, index)
-    return Loaded(loaded, states, masks, header.get("match_dense", False))
+    _check_collections(_by_index(header, "collections"), parameters)
+    return Loaded(loaded, states, _read_masks(header, parameters), header.get("match_dense", False))
+
+
+def _by_index(header: dict[str, Any], key: str) -> dict[int, Any]:
+    """`dcp_to_torch_save` turns each index into text."""
+    return {int(index): each for index, each in header.get(key, {}).items()}
 
 
 def _check_collections(saved: dict[int, list[list[Any]]], parameters: list[Tensor]) -> None:
@@ -139,7 +143,7 @@ def _check_collections(saved: dict[int, list[list[Any]]], parameters: list[Tenso
 def _read_masks(header: dict[str, Any], parameters: list[Tensor]) -> dict[Tensor, Tensor] | None:
     if "train_rows" not in header:
         return None
-    masks = {parameters[index]: mask for index, mask in header["train_rows"].items()}
+    masks = {parameters[index]: mask for index, mask in _by_index(header, "train_rows").items()}
     if any((mask.shape, mask.dtype) != (whole_shape(each)[:1], torch.bool) for each, mask in masks.items()):
         raise ValueError("The checkpoint's mask of trainable rows is damaged. Load another checkpoint.")
     return masks
@@ -185,12 +189,9 @@ def _check_keys(state: State, group: Group, rule: Rule, index: int, from_torch: 
         )
 
 
-def _read_state(
-    state: State, parameter: Tensor, group: Group, rule: Rule, index: int, from_torch: bool
-) -> State:
+def _placed(state: State, parameter: Tensor, group: Group, rule: Rule, from_torch: bool) -> State:
+    """This rank's part of it, on the device and in the dtype that the parameter needs."""
     moments = moments_of(parameter, state, rule.keys)
-    if problem := moments.mismatch(whole_shape(parameter)):
-        raise _wrong_shape(index, whole_shape(parameter), f"its {problem}")
     if (shard := shard_of(parameter)) is not None:
         slots = state.pop("slots", None)
         for key, moment in moments.moments().items():

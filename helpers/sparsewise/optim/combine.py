@@ -18,6 +18,7 @@ from sparsewise.grad.ownership import Owner
 from sparsewise.optim import checkpoint, dcp, scaling
 from sparsewise.optim.methods import SparseOptimizer
 from sparsewise.optim.rules import Group
+from sparsewise.table.shard import NEEDS_OURS, shard_of
 
 
 class _States(MutableMapping[Tensor, Any]):
@@ -124,6 +125,11 @@ class Combined(Optimizer):
         verdict: dict[str, Any] = {
             name: vars(self)[name] for name in ("grad_scale", "found_inf") if name in vars(self)
         }
+        # So that a refusal changes nothing: others go first, and ours have made their checks by then.
+        optimizers = sorted(optimizers, key=lambda each: isinstance(each, SparseOptimizer))
+        for optimizer in optimizers[1:]:
+            if isinstance(optimizer, SparseOptimizer):
+                optimizer._check_step()
         for optimizer in optimizers:
             vars(optimizer).update(verdict)  # as GradScaler gave it to this one
             try:
@@ -198,6 +204,9 @@ def combine(*optimizers: Optimizer) -> Combined:
             "Give each parameter to one; split_parameters(model) divides them."
         )
     for index, optimizer in enumerate(optimizers):
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        if any(map(shard_of, parameters)) and not isinstance(optimizer, SparseOptimizer | Combined):
+            raise ValueError(f"Optimizer {index} holds a sharded table. {NEEDS_OURS}")
         if not all(group["params"] for group in optimizer.param_groups):
             warnings.warn(
                 f"Optimizer {index} has an empty parameter group. If it was given a generator that had already "

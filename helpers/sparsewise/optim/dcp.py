@@ -146,12 +146,22 @@ def _packed(fresh: Fresh, rule: Rule, saved: Checkpoint) -> Checkpoint:
         shown = {key: held for key, held in state.items() if _is_expected(state, key, shapes)}
         blanks = {key: _blank(parameter, group, key, shapes[key]) for key in shapes if key not in shown}
         states[name] = shown | blanks
-        # A dtype stands for a moment that is shown.
-        rest.append(state | {key: held.dtype for key, held in shown.items() if key != "step"})
+        rest.append(state | {key: _stand_in(held) for key, held in shown.items() if key != "step"})
     options = [{key: group[key] for key in ("moments", *rule.optional) if key in group} for group in groups]
     parcel = _torch.map_only(Tensor, Tensor.cpu, (options, rest, saved["sparsewise"]))
     groups = [groups[0] | {"moments": parcel}, *groups[1:]]
     return saved | {"state": states, "param_groups": groups, "sparsewise": {}}
+
+
+def _stand_in(shown: Tensor) -> dict[str, Tensor]:
+    """What the tuple holds in its place. Older checkpoints have a bare dtype, which `cpu_offload` refuses."""
+    return {"shown_as": torch.empty(0, dtype=shown.dtype, device="cpu")}
+
+
+def _dtype_behind(held: Any) -> torch.dtype | None:
+    if isinstance(held, dict) and "shown_as" in held:
+        return held["shown_as"].dtype
+    return held if isinstance(held, torch.dtype) else None
 
 
 def _is_expected(state: Checkpoint, key: str, shapes: Shapes) -> bool:
@@ -165,6 +175,11 @@ def unpacked(saved: Checkpoint) -> Checkpoint:
     saved = dict(saved)
     groups = saved.get("param_groups") or [{}]
     if not isinstance(groups[0].get("moments"), tuple):
+        if saved.get("sparsewise") == {}:
+            raise ValueError(
+                "This distributed checkpoint is of a bare state_dict() of sparsewise 0.2, and only part of it was "
+                "loaded. Convert it with torch.distributed.checkpoint.format_utils.dcp_to_torch_save, and load that."
+            )
         return saved
     options, rest, header = groups[0]["moments"]
     named = zip(_names_in(groups), rest, strict=False)
@@ -174,15 +189,19 @@ def unpacked(saved: Checkpoint) -> Checkpoint:
 
 
 def _refilled(others: dict[str, Any], loaded: Any) -> dict[str, Any]:
-    wanted = {key: dtype for key, dtype in others.items() if isinstance(dtype, torch.dtype)}
+    wanted = {key: dtype for key, held in others.items() if (dtype := _dtype_behind(held))}
     if wanted and loaded is None:  # the parameter is frozen, or its state was deleted
         return {}
     if missing := [key for key in wanted if not isinstance(loaded.get(key), Tensor)]:
         raise ValueError(
             f"The checkpoint's {missing[0]!r} was not loaded. Build the optimizer with the saved run's `moments`. "
-            "Those of a sharded run, unless they are 'full', load only after shard(model), on any number of ranks."
+            "Those of a sharded run, unless they are 'full', load only after shard(model). A sharded table must "
+            "not be frozen while it loads."
         )
-    return others | {key: loaded[key].detach().to(dtype) for key, dtype in wanted.items()}
+    for key in wanted:
+        if type(loaded[key]) is _OnHost:
+            loaded[key].__class__ = Tensor  # a plain alias would make match_dense keep every row current
+    return others | {key: loaded[key].to(dtype) for key, dtype in wanted.items()}
 
 
 def joined(saved: Checkpoint) -> Checkpoint:

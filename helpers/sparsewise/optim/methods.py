@@ -53,11 +53,11 @@ class SparseOptimizer(_Stepper):
             table.holders.update(held[parameter])
         for parameter, table in tables:  # now, so that the first lookup takes the same path as all later ones
             stepping.match(parameter, table)
-        self._models.add(model)
+        self._matching.models.add(model)
         stepping.flush_before_scripting([model])
         for owner in self._owners.values():
             owner.was_matched = True
-        self._matches_dense = self._has_model = True
+        self._matching.is_on = self._matching.was_called = True
 
     @uninterrupted
     def flush(self) -> None:
@@ -120,7 +120,7 @@ class SparseOptimizer(_Stepper):
     def state_dict(self) -> dict[str, Any]:
         """torch's layout plus a "sparsewise" entry. As in torch, the tensors are the live ones, not copies."""
         self.flush()
-        saved = checkpoint.write(super().state_dict(), self._entries(), self._matches_dense)
+        saved = checkpoint.write(super().state_dict(), self._entries(), self._matching.is_on)
         return dcp.packable(saved, self.param_groups, self.rule)
 
     @never_compiled
@@ -145,7 +145,7 @@ class SparseOptimizer(_Stepper):
             table.settle()
             if loaded.masks is not None:
                 table.train_only(parameter, loaded.masks.get(parameter))
-        self._matches_dense = self._has_model or loaded.matches_dense
+        self._matching.is_on = self._matching.was_called or loaded.matches_dense
 
     def __getstate__(self) -> dict[str, Any]:
         return {"defaults": self.defaults, "param_groups": self.param_groups, "checkpoint": self.state_dict()}

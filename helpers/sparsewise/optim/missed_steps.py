@@ -11,6 +11,7 @@ from sparsewise.backends import backend_for
 from sparsewise.backends.backlog import Backlog
 from sparsewise.match_dense.lag import catch_up_all, up_to_date
 from sparsewise.table.moments import Keys, State, moments_of
+from sparsewise.table.shard import whole_shape
 from sparsewise.table.state import Table
 
 
@@ -20,7 +21,7 @@ def make_up(saved: dict[str, Any], parameter: Tensor, state: State, keys: Keys, 
     history = saved["history"].to("cpu", torch.float64, copy=True).contiguous()
     clock = torch.tensor([saved["now"], saved["first_open"]], device="cpu")
     backlog = Backlog(saved["last"].to("cpu", copy=True).contiguous(), history, clock)
-    if not (weight.shape == parameter.shape and "step" in state and backlog.is_sound(len(parameter))):
+    if not (weight.shape == whole_shape(parameter) and "step" in state and backlog.is_sound(len(weight))):
         raise ValueError("The checkpoint's record of missed steps is damaged. Load another checkpoint.")
     is_lagging_too = torch.equal(weight, up_to_date(parameter).to(weight))  # as in a pickle of format 1
     state.update({key: each.to("cpu", copy=True) for key, each in state.items() if isinstance(each, Tensor)})

@@ -119,7 +119,9 @@ class RowStep:
             if moments.place_count() <= wanted:
                 rows = torch.arange(row_count, device=self.parameter.device)
                 return rows if trainable is None else rows[trainable]
-        return self.rows.view(-1)
+        gradient: Any = self.parameter.grad
+        may_repeat = self.backend.ON_DEVICE and gradient.is_sparse and not gradient.is_coalesced()
+        return self.rows.unique() if may_repeat else self.rows.view(-1)
 
     def run(self, skip: Tensor | None) -> None:
         if not self.is_real:

@@ -7,6 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+NEEDS_OURS = "Give it to a sparsewise optimizer: a checkpoint of another would keep only one rank's moments."
+
 
 class Shard(Protocol):
     """Row `r` of the parameter is row `first_row + r * row_step` of a table of `row_count` rows."""
