@@ -263,7 +263,7 @@ def count_aliases(storage: torch.UntypedStorage) -> int:
 
 
 def gradient_edge(tensor: Tensor) -> Any:
-    with functions_disabled(), dispatch_disabled():
+    with functions_disabled(), dispatch_disabled(), torch.inference_mode(False):
         return torch.autograd.graph.get_gradient_edge(tensor)
 
 

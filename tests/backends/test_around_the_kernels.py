@@ -41,7 +41,7 @@ def captured(work):
 @contextlib.contextmanager
 def as_if_capturing():
     with (
-        mock.patch("sparsewise.nn.eager.is_capturing", return_value=True),
+        mock.patch("sparsewise.grad.ownership.is_capturing", return_value=True),
         mock.patch("sparsewise.match_dense.lag.is_capturing", return_value=True),
     ):
         yield
@@ -69,6 +69,20 @@ def test_a_frozen_or_captured_lookup_does_not_wait(triton, name):
             assert waits_of(look_up, triton) == []
     layer.requires_grad_(False)
     assert waits_of(look_up, triton) == []
+
+
+def test_a_captured_pass_through_two_lookups_does_not_wait(triton):
+    table, ids = sw.Embedding(ROWS, 3), torch.tensor([4, 9, 4])
+    optimizer = sw.SGD(table.parameters())
+
+    def accumulate():
+        optimizer.zero_grad()
+        for _ in range(3):
+            (table(ids) + table(ids + 1)).sum().backward()
+
+    assert waits_of(accumulate, triton)
+    with as_if_capturing():
+        assert waits_of(accumulate, triton) == []
 
 
 def test_capturable_parts_of_a_combination_do_not_wait_for_the_scaler(triton):

@@ -110,6 +110,17 @@ def test_uses_that_need_the_whole_table_are_refused(ranks):
     ranks.run(refusals, count=2)
 
 
+def test_loading_between_two_backward_passes_is_not_taken_for_an_optimizer(ranks):
+    def gradient(rank):
+        shard(table := sw.Embedding(4, 1))
+        for _ in range(2):
+            table.load_state_dict({"weight": torch.ones(4, 1)})
+            table(torch.tensor([0])).sum().backward()
+        return table.weight.grad.to_dense().sum().item()
+
+    assert ranks.run(gradient, count=2) == [2, 0]
+
+
 @pytest.mark.parametrize(
     ("bad", "own_error"),
     [([ROWS], f"IndexError: In 'words', id {ROWS} is out"), ([-1], "id -1"), ([0.5], "TypeError: Ids must")],

@@ -223,7 +223,7 @@ def test_a_checkpoint_without_names_loads():
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize(
-    "use", [lambda tables: tables(stacked(2) * 0), nn.Module.double], ids=["call", "move"]
+    "use", [lambda tables: tables(stacked(2) * 0), nn.Module.double, sw.plain], ids=["call", "move", "plain"]
 )
 def test_other_tables_that_were_loaded_in_place_are_refused_at_their_first_use(use, tmp_path):
     saved = sw.EmbeddingCollection(SIZES, 3)
@@ -235,6 +235,32 @@ def test_other_tables_that_were_loaded_in_place_are_refused_at_their_first_use(u
     assert torch.equal(right.weight.float(), saved.weight)
     with pytest.raises(ValueError, match=r"holds the tables {'user': 7"):
         use(wrong)
+
+
+def test_names_that_a_loader_left_blank_are_saved_right():
+    tables = sw.EmbeddingCollection(SIZES, 3)
+    expected = tables.get_extra_state().clone()
+    tables._extra_state = torch.zeros_like(expected)  # as transformers fills a missing key
+    assert torch.equal(tables.state_dict()["_extra_state"], expected)
+
+
+def test_the_names_survive_noise():
+    noisy = {
+        key: each + torch.randn_like(each)
+        for key, each in sw.EmbeddingCollection(SIZES, 3).state_dict().items()
+    }
+    sw.EmbeddingCollection(SIZES, 3).load_state_dict(noisy)
+    with pytest.raises(ValueError, match="holds the tables"):
+        sw.EmbeddingCollection(dict(reversed(SIZES.items())), 3).load_state_dict(noisy)
+
+
+def test_what_a_captured_lookup_reads_stays_in_place():
+    tables = sw.EmbeddingCollection(SIZES, 3)
+    spans = tables._spans
+    tables.to(tables.weight.device).load_state_dict(tables.state_dict())
+    tables.get_extra_state().mul_(1)
+    tables(stacked(2))
+    assert tables._spans is spans
 
 
 def test_a_functional_call_with_other_tables_is_refused():

@@ -112,11 +112,12 @@ def test_capturable_parts_get_the_scalers_verdict(device):
 
 @pytest.mark.parametrize("other", [sw.AdamW, torch.optim.AdamW])
 @pytest.mark.parametrize("order", [1, -1])
-def test_a_step_that_one_part_refuses_changes_no_other(other, order):
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_step_that_one_part_refuses_changes_no_other(other, order, nested):
     sparse, dense = sw.split_parameters(model := make_model())
     tables = sw.AdamW(sparse)
     tables.match_dense(model)
-    combined = sw.combine(*[tables, other(dense)][::order])
+    combined = sw.combine(*[sw.combine(tables) if nested else tables, other(dense)][::order])
     train(model, combined, batches(2))
     before = snapshot(model, combined)[0]
     tables.param_groups[0]["amsgrad"] = True

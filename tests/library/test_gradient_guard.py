@@ -188,3 +188,12 @@ def test_in_the_middle_of_accumulating(layer, action):
             table(torch.tensor([row])).sum().backward()
         action(table, optimizer)
     assert torch.equal(ours.weight.grad.to_dense(), dense.weight.grad)
+
+
+def test_a_16_bit_table_steps_in_inference_mode():
+    table = zeros(sw.Embedding, dtype=torch.bfloat16)
+    optimizer = sw.SGD(table.parameters(), lr=1.0)
+    table(torch.tensor([1])).sum().backward()
+    with torch.inference_mode():
+        optimizer.step()
+    assert table.weight[:3].flatten().tolist() == [0, -1, 0]

@@ -206,6 +206,7 @@ class _Sharded(nn.Module):
     def _load_from_state_dict(self, saved: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         if (key := f"{prefix}weight") in saved:
             saved = {**saved, key: self._deal().from_checkpoint(saved[key])}
+            self._deal().unowned_version = None  # this write is no optimizer's
         super()._load_from_state_dict(saved, prefix, {**metadata, "assign_to_params_buffers": False}, *rest)
 
     def __getstate__(self) -> NoReturn:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sparsewise import _torch
 from sparsewise._torch import never_compiled
-from sparsewise.backends import backend_for
+from sparsewise.backends import backend_for, is_capturing
 from sparsewise.backends.formula import LOW_PRECISION
 from sparsewise.grad import summing
 from sparsewise.grad.pile import Pile
@@ -49,9 +49,13 @@ def owner_of(parameter: Tensor) -> Owner | None:
 
 
 def may_wait(parameter: Tensor) -> bool:
-    """False while a capturable optimizer holds it."""
+    """False inside a CUDA graph's capture, and while a capturable optimizer holds it."""
     owner = owner_of(parameter)
-    return owner is None or not owner.is_capturable()
+    return not is_capturing(parameter) and (owner is None or not owner.is_capturable())
+
+
+def _sum_may_wait(parameter: Tensor, gradient: Tensor) -> bool:
+    return may_wait(parameter) or not backend_for(gradient._values()).ON_DEVICE
 
 
 class Owner:
@@ -108,7 +112,7 @@ class Owner:
         if not summing.claim(gradient):
             if not _torch.holds_data(gradient):
                 return
-            self.refill(summing.summed_copy(gradient, self._may_wait(gradient)))
+            self.refill(summing.summed_copy(gradient, _sum_may_wait(self.parameter, gradient)))
         if self._has_received or _torch_cannot_add(gradient):
             self._start_joining(_torch.running_node())
         self._has_received = True
@@ -120,9 +124,6 @@ class Owner:
             self.parameter.grad = contents
         else:
             held.data = contents
-
-    def _may_wait(self, gradient: Tensor) -> bool:
-        return not self.is_capturable() or not backend_for(gradient._values()).ON_DEVICE
 
     def _start_joining(self, node: Any) -> None:
         if hasattr(node, "variable") and (self._joining is None or self._joining[0] is not node):
@@ -141,7 +142,7 @@ class Owner:
             return None
         if not (self.parameter.requires_grad and self._joining and _torch.is_last_hook(self._joining[1])):
             return None  # autograd is about to drop `new`, or another hook to change it
-        wait = self._may_wait(held)
+        wait = _sum_may_wait(self.parameter, held)
         if wait and held._nnz() > _WORTH_A_PILE * new._nnz():
             if self._pile is None or not self._pile.is_behind(held):
                 self._pile = Pile(held)
@@ -181,7 +182,7 @@ def coalesce_grads_(parameters: Tensor | Iterable[Tensor]) -> None:
         gradient = parameter.grad
         if gradient is not None and gradient.is_sparse and _torch.holds_data(gradient):
             owner, backend = owner_of(parameter), backend_for(gradient._values())
-            wait = not backend.ON_DEVICE or may_wait(parameter)
+            wait = _sum_may_wait(parameter, gradient)
             # What a CUDA graph has summed must stay where its replays write.
             is_summed = backend.ON_DEVICE and backend.is_summed(gradient, gradient._indices())
             if owner is None:

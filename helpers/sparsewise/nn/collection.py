@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Mapping
@@ -17,6 +18,8 @@ from sparsewise.nn.layers import Embedding
 from sparsewise.table.shard import whole_shape
 
 Ids = Tensor | tuple[Tensor, Tensor]  # for bags, also ids and their offsets
+_SPACING = 256  # between the names' bytes as floats, so that they survive averaging, noise and 16 bits
+_NO_NAMES = torch.zeros(0, device="cpu")
 
 
 class _Request(NamedTuple):
@@ -40,6 +43,8 @@ class EmbeddingCollection(Embedding):
     bags are then ids of shape [batch, bag], jagged ids, or `(ids, offsets)`. `per_sample_weights` has the form
     of the ids: a tensor, or a dict for the tables that have weights.
     """
+
+    _spans: Tensor  # each table's first row, and its size
 
     def __init__(
         self,
@@ -101,12 +106,17 @@ class EmbeddingCollection(Embedding):
             self._place_spans(weight.device)
 
     def _place_spans(self, device: torch.device) -> None:
-        # Not buffers, which `to_empty` would wipe and DDP would send on each step.
+        """Not a buffer, which `to_empty` would wipe and DDP would send on each step. A CUDA graph may read it."""
+        if "_spans" not in vars(self) or self._spans.device != device:
+            with torch.inference_mode(False):
+                self._spans = torch.tensor([[*self.starts.values()], [*self.sizes.values()]], device=device)
+            self._write_names()
+
+    def _write_names(self) -> None:
+        """As text in a tensor, because safetensors takes nothing else."""
         with torch.inference_mode(False):
-            self._spans = torch.tensor([[*self.starts.values()], [*self.sizes.values()]], device=device)
-            # Text in a tensor, since safetensors takes nothing else. As floats, it survives being averaged.
-            names = torch.tensor([*self._layout().encode()], dtype=torch.float32, device=device)
-        self._extra_state = self._own_names = names
+            codes = [byte * _SPACING for byte in self._layout().encode()]
+            self._extra_state = self._own_names = self._spans.new_tensor(codes, dtype=torch.float32)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         shape = whole_shape(param) if name == "weight" and param is not None else ()
@@ -125,13 +135,15 @@ class EmbeddingCollection(Embedding):
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"_extra_state": _NO_NAMES, **state, "_own_names": None})  # so they are checked
         self._describe_weight()
 
     def _layout(self) -> str:
         return "{" + ", ".join(f"'{name}': {size}" for name, size in self.sizes.items()) + "}"
 
     def get_extra_state(self) -> Tensor:
+        with contextlib.suppress(ValueError):  # other tables' rows keep their names
+            self._check_names()
         return self._extra_state
 
     def set_extra_state(self, state: Tensor) -> None:
@@ -145,18 +157,17 @@ class EmbeddingCollection(Embedding):
     def _check_names(self) -> None:
         """Some loaders write straight into the `state_dict`'s tensors, and `functional_call` swaps them."""
         names = self._extra_state
-        if names is not self._own_names:
+        if names is not self._own_names or names._version:
             self.set_extra_state(names)
-        elif names._version:
-            self.set_extra_state(names)
-            self._place_spans(names.device)
+            _torch.in_plain_context(self._write_names)
 
     def _load_from_state_dict(self, saved: Any, prefix: str, *rest: Any) -> None:
         key = f"{prefix}_extra_state"
-        saved = {key: torch.zeros(0, device="cpu"), **saved}  # a checkpoint may lack the names
+        saved = {key: _NO_NAMES, **saved}  # a checkpoint may lack the names
         self.set_extra_state(saved[key])  # torch would ask only after it has copied the rows
         super()._load_from_state_dict(saved, prefix, *rest)
         self._describe_weight()
+        self._write_names()
 
     # Lookups. A bad id or offset becomes an id past the last table, so one check finds it with no further wait.
 
@@ -277,7 +288,7 @@ def _layout_in(names: Tensor) -> str | None:
     """None if there is none to read, as after arithmetic on a whole `state_dict`."""
     if not _torch.is_plain(names):
         return None
-    codes = _torch.in_plain_context(lambda: names.round().byte().tolist())
+    codes = _torch.in_plain_context(lambda: (names / _SPACING).round().byte().tolist())
     text = bytes(codes).decode(errors="replace")
     return text if text.startswith("{'") and text.endswith("}") else None
 

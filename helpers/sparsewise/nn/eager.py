@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsewise import _torch
 from sparsewise._torch import never_compiled
-from sparsewise.backends import is_capturing, kernels_for, passes_gate, reference
+from sparsewise.backends import kernels_for, passes_gate, reference
 from sparsewise.backends.protocol import Arrays, Backend, Bags
 from sparsewise.grad.ownership import may_wait
 from sparsewise.grad.summing import as_gradient
@@ -31,7 +31,7 @@ def look_up(weight: Tensor, ids: Tensor, padding: int, bags: Bags | None = None)
     learning = weight.requires_grad and torch.is_grad_enabled()
 
     def lookup(backend: Backend, arrays: Arrays) -> Tensor | None:
-        wait = not backend.ON_DEVICE or (weight.requires_grad and may_wait(weight) and not is_capturing(ids))
+        wait = not backend.ON_DEVICE or (weight.requires_grad and may_wait(weight))
         found: Any
         if bags is None:
             found = backend.gather(arrays, ids, padding, learning, wait)

@@ -55,6 +55,7 @@ def _become(layer: nn.Module, kind: type[nn.Module]) -> None:
 
 def _split(collection: Any, is_inside: bool) -> None:
     """In place, so that its hooks stay, and each place that holds it sees the change."""
+    collection._check_names()
     tables, frozen, mode = nn.ModuleDict(), not collection.weight.requires_grad, collection.mode
     for place, name in enumerate(collection.sizes):
         rows = collection.table(name).detach().clone()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 import torch
@@ -126,10 +126,8 @@ class Combined(Optimizer):
             name: vars(self)[name] for name in ("grad_scale", "found_inf") if name in vars(self)
         }
         # So that a refusal changes nothing: others go first, and ours have made their checks by then.
-        optimizers = sorted(optimizers, key=lambda each: isinstance(each, SparseOptimizer))
-        for optimizer in optimizers[1:]:
-            if isinstance(optimizer, SparseOptimizer):
-                optimizer._check_step()
+        optimizers = sorted(optimizers, key=_is_ours)
+        _check_steps(optimizers[1:])
         for optimizer in optimizers:
             vars(optimizer).update(verdict)  # as GradScaler gave it to this one
             try:
@@ -137,6 +135,9 @@ class Combined(Optimizer):
             finally:
                 for name in verdict:
                     del vars(optimizer)[name]
+
+    def _check_step(self) -> None:
+        _check_steps(self.optimizers)
 
     def state_dict(self) -> dict[str, Any]:
         for pre_hook in _torch.checkpoint_hooks(self, "state_dict_pre"):
@@ -182,6 +183,15 @@ def _takes_verdict(optimizer: Optimizer) -> bool:
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
+def _is_ours(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, SparseOptimizer | Combined)
+
+
+def _check_steps(optimizers: Iterable[Any]) -> None:
+    for optimizer in filter(_is_ours, optimizers):
+        optimizer._check_step()
+
+
 def _needs_closure(optimizer: Optimizer) -> bool:
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is inspect.Parameter.empty
@@ -205,7 +215,7 @@ def combine(*optimizers: Optimizer) -> Combined:
         )
     for index, optimizer in enumerate(optimizers):
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        if any(map(shard_of, parameters)) and not isinstance(optimizer, SparseOptimizer | Combined):
+        if any(map(shard_of, parameters)) and not _is_ours(optimizer):
             raise ValueError(f"Optimizer {index} holds a sharded table. {NEEDS_OURS}")
         if not all(group["params"] for group in optimizer.param_groups):
             warnings.warn(
