@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from sparsewise.backends.formula import LOW_PRECISION
 from sparsewise.diagnosis.report import listed
 from sparsewise.diagnosis.trail import Trail, is_finite, is_whole, nonzero_rows
 from sparsewise.diagnosis.training import OURS
@@ -16,7 +17,6 @@ from sparsewise.nn import lookups
 from sparsewise.optim.rules import Group
 
 _ROWS_SAMPLED = 1024
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 @torch.no_grad()
@@ -50,7 +50,7 @@ def across_step(trail: Trail, gradient: Tensor, optimizer: Optimizer, group: Gro
         pushed = torch.cat([applied, *trail.pushed]).unique()
         masked = pushed[~torch.isin(pushed, applied)][:_ROWS_SAMPLED]
         masked_before = _read(parameter, masked)
-        rounds_to_nearest = parameter.dtype in _HALVES and not (by_rows and isinstance(optimizer, OURS))
+        rounds_to_nearest = parameter.dtype in LOW_PRECISION and not (by_rows and isinstance(optimizer, OURS))
         if rounds_to_nearest and group.get("lr"):
             sample = applied[:_ROWS_SAMPLED]
             sample_before = _read(parameter, sample)

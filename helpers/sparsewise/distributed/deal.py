@@ -26,9 +26,8 @@ class Deal:
         self.name, self.row_count, self.device = name, row_count, device
         self.first_row, self.row_step = dist.get_rank(), dist.get_world_size()
         self.spare_row = self.held_below(row_count)
-        self.unowned_version: int | None = (
-            None  # the weight's, at a gradient that no optimizer of ours awaited
-        )
+        # The weight's version at its last gradient, if no optimizer of ours held it then.
+        self.unowned_version: int | None = None
 
     def held_below(self, row: int) -> int:
         return len(range(self.first_row, row, self.row_step))

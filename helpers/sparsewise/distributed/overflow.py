@@ -29,8 +29,9 @@ def _on_gradient(deal: Deal, weight: Any) -> None:
             f"The model uses the weight of {deal.name} directly, but it is sharded: each rank's weight holds only "
             "some rows. Read rows by calling the layer, or leave this table out of shard()."
         )
-    seen, deal.unowned_version = deal.unowned_version, None if owner_of(weight) else weight._version
-    if owner_of(weight) is None and seen not in (None, weight._version):
+    before = deal.unowned_version
+    now = deal.unowned_version = None if owner_of(weight) else weight._version
+    if None not in (before, now) and before != now:
         raise RuntimeError(
             f"Something other than sparsewise is training {deal.name}, which is sharded. {NEEDS_OURS}"
         )

@@ -54,7 +54,7 @@ class _Stepper(torch.optim.Optimizer):
     def _step_supports_amp_scaling(self) -> bool:
         """GradScaler then hands over its verdict instead of waiting for it. Lightning would refuse to clip."""
         scaling.check_for_scaler(self.param_groups)
-        return all(group.get("capturable") for group in self.param_groups)
+        return scaling.all_capturable(self.param_groups)
 
     def _each(self) -> Iterator[tuple[int, Tensor, Group]]:
         pairs = ((parameter, group) for group in self.param_groups for parameter in group["params"])

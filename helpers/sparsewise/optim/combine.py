@@ -179,7 +179,7 @@ class Combined(Optimizer):
 
 def _takes_verdict(optimizer: Optimizer) -> bool:
     if isinstance(optimizer, SparseOptimizer):  # asking it would check its gradients again
-        return all(group.get("capturable") for group in optimizer.param_groups)
+        return scaling.all_capturable(optimizer.param_groups)
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 

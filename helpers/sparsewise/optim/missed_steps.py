@@ -25,11 +25,8 @@ def make_up(saved: dict[str, Any], parameter: Tensor, state: State, keys: Keys, 
         raise ValueError("The checkpoint's record of missed steps is damaged. Load another checkpoint.")
     is_lagging_too = torch.equal(weight, up_to_date(parameter).to(weight))  # as in a pickle of format 1
     state.update({key: each.to("cpu", copy=True) for key, each in state.items() if isinstance(each, Tensor)})
-    table, moments, backend = (
-        Table(keys, seed=index + 1),
-        moments_of(weight, state, keys),
-        backend_for(weight),
-    )
+    table = Table(keys, seed=index + 1)
+    moments, backend = moments_of(weight, state, keys), backend_for(weight)
     table.follow(state)
     table.set_up(weight, moments, [role for role in keys if keys[role] in state], backend, offload=False)
     if saved["moves_unseen_rows"]:

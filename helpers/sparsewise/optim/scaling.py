@@ -11,6 +11,10 @@ from sparsewise.optim.rules import Group
 from sparsewise.table.state import Table
 
 
+def all_capturable(groups: list[Group]) -> bool:
+    return all(group.get("capturable") for group in groups)
+
+
 def check_for_scaler(groups: list[Group]) -> None:
     """GradScaler asks an optimizer what it supports just before it steps, which is the moment to refuse."""
     devices = set()

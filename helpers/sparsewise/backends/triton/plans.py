@@ -111,7 +111,9 @@ class Plan:
 
     def pool(self, table: Arrays, ids: Tensor, bags: Bags, padding: int, learning: bool, wait: bool) -> Any:
         ids, bounds = ids.contiguous(), bags.bounds.contiguous()
-        scales = None if bags.scales is None else bags.scales.clone(memory_format=torch.contiguous_format)
+        scales = None if bags.scales is None else bags.scales.contiguous()
+        if learning and scales is not None and scales is bags.scales:
+            scales = scales.clone()  # the caller may refill its own before the backward pass
         (row_count, width), count, bag_count = table.weight.shape, ids.numel(), bounds.numel() - 1
         sources = ids.new_empty(count, dtype=torch.int32) if learning else None
         sizes = ids.new_empty(bag_count, dtype=torch.float32) if bags.mean else None
