@@ -120,3 +120,10 @@ def test_bad_arguments_are_refused_before_the_step_runs(change, error, words):
 def test_importing_it_loads_nothing_heavy():
     code = "import sys, sparsewise; print({'numba', 'matplotlib', 'torch._dynamo'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_what_the_compiler_left_in_the_globals_costs_no_further_call(monkeypatch):
+    model = Net()
+    *run, step = script(model, torch.optim.SGD(model.parameters()))
+    monkeypatch.setitem(step.__globals__, "__compiled_fn_1", torch.compile(lambda: None, backend="eager"))
+    assert sw.diagnose(*run, step).calls == 3

@@ -70,7 +70,9 @@ def _by_the_failed_call(error: Exception, watch: Watch) -> tuple[str, list[Tenso
 
 def call_compiled(step: Callable[[], object], variables: Named, watch: Watch) -> None:
     """The watch keeps the compiler off. Where it may meet torch's own sparse layers, call once more with it."""
-    callables = [*watch.training.model.modules(), *(value for _, value in variables)]
+    # The compiler leaves its own graphs among the globals of any function that it has seen.
+    readers_own = [value for name, value in variables if not name.startswith("__")]
+    callables = [*watch.training.model.modules(), *readers_own]
     at_risk = [
         table
         for table, layers in watch.training.tables.items()
